@@ -1,0 +1,60 @@
+"""Catches the tokenizer and data faults that silently ruin a fine-tune."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tokguard import rules as _rules  # noqa: F401  (fills the catalogue that GuardConfig checks names against)
+from tokguard.config import GuardConfig
+from tokguard.report import Finding, GuardError, Report
+
+if TYPE_CHECKING:
+    from tokguard.guard.checkpoint import check_checkpoint, fix_checkpoint
+    from tokguard.guard.saving import save_tokenizer
+    from tokguard.guard.tokenizer import check_tokenizer, fix_tokenizer
+    from tokguard.integrations.callback import TokGuardCallback
+    from tokguard.integrations.trl import GuardedSFTTrainer, GuardMixin
+    from tokguard.mapping import guarded_map, per_row
+    from tokguard.stream import StreamDecoder
+
+__all__ = [
+    "Finding",
+    "GuardConfig",
+    "GuardError",
+    "GuardMixin",
+    "GuardedSFTTrainer",
+    "Report",
+    "StreamDecoder",
+    "TokGuardCallback",
+    "check_checkpoint",
+    "check_tokenizer",
+    "fix_checkpoint",
+    "fix_tokenizer",
+    "guarded_map",
+    "per_row",
+    "save_tokenizer",
+]
+
+# Loaded on first use, so that `import tokguard` loads neither torch nor transformers.
+_LAZY = {
+    "GuardMixin": "integrations.trl",
+    "GuardedSFTTrainer": "integrations.trl",
+    "StreamDecoder": "stream",
+    "TokGuardCallback": "integrations.callback",
+    "check_checkpoint": "guard.checkpoint",
+    "check_tokenizer": "guard.tokenizer",
+    "fix_checkpoint": "guard.checkpoint",
+    "fix_tokenizer": "guard.tokenizer",
+    "guarded_map": "mapping",
+    "per_row": "mapping",
+    "save_tokenizer": "guard.saving",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tokguard' has no attribute {name!r}")
+    return getattr(import_module(f"tokguard.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Adapters that turn the events of a host into calls of the guard."""

@@ -1,0 +1,1 @@
+"""Reports and token previews, for the terminal and as HTML."""

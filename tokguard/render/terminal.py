@@ -1,0 +1,68 @@
+"""Reports in the terminal."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections import Counter, defaultdict
+
+from rich.console import Console
+from rich.text import Text
+
+from tokguard.report import Finding, Report, problems
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan", "fixed": "bold green"}
+_LABEL_WIDTH = 13
+_DIRECTION_MARKS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def console(*, stderr: bool = True) -> Console:
+    """A console that reads no markup, so that a user's text stays text."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with the characters that a terminal would act on spelled out."""
+    return "".join(
+        char.encode("unicode_escape").decode()
+        if unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") or char in _DIRECTION_MARKS
+        else char
+        for char in text
+    )
+
+
+def print_report(report: Report, *, seconds: float | None = None, out: Console | None = None) -> None:
+    """Print the findings. If the report says what was checked, close with the verdict, summary and skipped rules."""
+    out = out or console()
+    for finding in report.findings:
+        out.print(_finding(finding))
+    if not report.checked:
+        return
+    out.print(Text.assemble(("tokguard: ", "bold"), printable(verdict(report, seconds))))
+    for line in report.summary:
+        out.print(Text(f"  {printable(line)}"))
+    for reason, names in skipped_by_reason(report).items():
+        listed = ", ".join(names) if len(names) <= 4 else f"{len(names)} rules"
+        out.print(Text(printable(f"  skipped {listed}: {reason}"), style="dim"))
+
+
+def verdict(report: Report, seconds: float | None = None) -> str:
+    counts = Counter(str(finding.severity) for finding in problems(report))
+    found = " and ".join(f"{count} {level}{'s' * (count > 1)}" for level, count in counts.items()) or "no problems"
+    repaired = sum(finding.fixed for finding in report.findings)
+    aside = [f"{repaired} repaired"] * bool(repaired) + ([] if seconds is None else [f"{seconds:.1f} s"])
+    return f"{found} in {', '.join(report.checked)}" + (f" ({', '.join(aside)})" if aside else "")
+
+
+def skipped_by_reason(report: Report) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name, reason in report.skipped:
+        groups[reason].append(name)
+    return groups
+
+
+def _finding(finding: Finding) -> Text:
+    level = "fixed" if finding.fixed else str(finding.severity)
+    text = Text.assemble((f"{level}[{finding.rule}]", _STYLES[level]), " ", (printable(finding.headline), "bold"))
+    for label, line in finding.lines(excerpts=True):
+        text.append(f"\n  {printable(label):<{_LABEL_WIDTH}} ", style="dim").append(printable(line))
+    return text

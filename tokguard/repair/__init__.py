@@ -1,0 +1,1 @@
+"""The only code that changes a tokenizer or writes to a checkpoint."""

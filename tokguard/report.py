@@ -1,0 +1,153 @@
+"""What a check returns: findings, skipped rules, and how much was checked."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+FORMAT = 1
+ROWS_NAMED = 20
+
+
+class Severity(str, Enum):
+    ERROR = "error"
+    WARNING = "warning"
+    NOTE = "note"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def rank(self) -> int:
+        """0 is the worst."""
+        return list(Severity).index(self)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault. Only `excerpts` may hold the text of a user's rows."""
+
+    rule: str
+    severity: Severity
+    message: str
+    help: str
+    fixed: bool = False
+    rows: tuple[int, ...] = ()
+    """The first rows at fault, by their position in the dataset as the user passed it."""
+    count: int | None = None
+    total: int | None = None
+    where: str | None = None
+    """The folder, or the dataset if it is not the training set."""
+    details: tuple[tuple[str, str], ...] = ()
+    """Labelled lines, such as the cause."""
+    excerpts: tuple[tuple[str, str], ...] = ()
+    """Labelled pieces of rows. They stay out of exceptions and output folders, because hosts upload both."""
+
+    @property
+    def headline(self) -> str:
+        share = f": {self.count:,} of {self.total:,} rows" if self.count is not None and self.total else ""
+        return f"{self.message}{share}" + (f" (in {self.where})" if self.where else "")
+
+    def lines(self, *, excerpts: bool) -> list[tuple[str, str]]:
+        """The labelled lines under the headline."""
+        named = [*map(str, self.rows[:8]), *["..."] * ((self.count or len(self.rows)) > 8)]
+        rows = [("rows" if len(named) > 1 else "row", ", ".join(named))] if self.rows else []
+        advice = [] if self.fixed else [("help", self.help)]
+        return [*rows, *(self.excerpts if excerpts else ()), *self.details, *advice]
+
+    def __str__(self) -> str:
+        head = f"{'fixed' if self.fixed else self.severity}[{self.rule}] {self.headline}"
+        return "\n".join([head, *(f"  {label:<13} {text}" for label, text in self.lines(excerpts=False))])
+
+    def __repr__(self) -> str:
+        return f"<Finding {self.severity}[{self.rule}]{' fixed' * self.fixed} {self.headline}>"
+
+
+class Skipped(NamedTuple):
+    rule: str
+    reason: str
+
+
+@dataclass
+class Report:
+    findings: list[Finding] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    """How much was checked, such as "all 120,000 rows"."""
+    summary: list[str] = field(default_factory=list)
+    """What the run trains on, in a line or two."""
+
+    @property
+    def ok(self) -> bool:
+        """No error is left unrepaired."""
+        return not self._open(Severity.ERROR)
+
+    def raise_for_errors(self) -> None:
+        if not self.ok:
+            raise GuardError(self)
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {
+                "format": FORMAT,
+                "ok": self.ok,
+                "findings": [asdict(finding) for finding in self.findings],
+                "skipped": [entry._asdict() for entry in self.skipped],
+                "checked": self.checked,
+                "summary": self.summary,
+            },
+            indent=2,
+        )
+
+    @classmethod
+    def from_json(cls, text: str) -> Report:
+        """Open what `to_json` wrote."""
+        try:
+            stored = json.loads(text)
+            if stored["format"] > FORMAT:
+                raise ValueError(f"this report has format {stored['format']}; upgrade tokguard to read it")
+            findings = [_stored_finding(entry) for entry in stored["findings"]]
+            return cls(findings, [Skipped(**s) for s in stored["skipped"]], stored["checked"], stored["summary"])
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(f"this is not a tokguard report ({type(error).__name__}: {error})") from error
+
+    def _open(self, *severities: Severity) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity in severities and not finding.fixed]
+
+
+def problems(report: Report) -> list[Finding]:
+    """The errors and warnings that were not repaired."""
+    return report._open(Severity.ERROR, Severity.WARNING)
+
+
+def merged(reports: Iterable[Report]) -> Report:
+    """One report with everything in `reports` once. Findings go worst first, and otherwise keep their order."""
+    parts = list(reports)
+    findings = dict.fromkeys(finding for part in parts for finding in part.findings)
+    return Report(
+        sorted(findings, key=lambda finding: (finding.fixed, finding.severity.rank)),
+        list(dict.fromkeys(entry for part in parts for entry in part.skipped)),
+        list(dict.fromkeys(line for part in parts for line in part.checked)),
+        list(dict.fromkeys(line for part in parts for line in part.summary)),
+    )
+
+
+def _stored_finding(entry: dict[str, Any]) -> Finding:
+    pairs = {key: tuple(map(tuple, entry[key])) for key in ("details", "excerpts")}
+    return Finding(**entry | pairs | {"severity": Severity(entry["severity"]), "rows": tuple(entry["rows"])})
+
+
+class GuardError(ValueError):
+    """A stage found errors. `report` holds all of its findings."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        errors = report._open(Severity.ERROR)
+        count = f"{len(errors)} error{'s' * (len(errors) != 1)}"
+        super().__init__("\n".join([f"tokguard found {count}", *map(str, errors)]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report,)

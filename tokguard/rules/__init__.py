@@ -1,0 +1,8 @@
+"""Pure functions from evidence to problems, one file for each subject.
+
+`import tokguard` loads these files, so they import evidence for type checking only.
+"""
+
+from tokguard.rules import checkpoint, handlers, labels, model, rows, tokenizer
+
+__all__ = ["checkpoint", "handlers", "labels", "model", "rows", "tokenizer"]
