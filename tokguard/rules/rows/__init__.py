@@ -1,0 +1,5 @@
+"""Rules about raw rows."""
+
+from tokguard.rules.rows import files
+
+__all__ = ["files"]
