@@ -1,0 +1,96 @@
+"""What went wrong with a handler, in the terms that the rules judge."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import linecache
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokguard.evidence.handler_state import is_library
+
+Kind = Literal[
+    # a row handler on batches
+    "fails-on-batches",
+    "one-value-for-batch",
+    "list-in-text",
+    "letters-as-rows",
+    "cell-added-as-row",
+    "columns-stacked",
+    "batch-cut",
+    # a batch handler on rows
+    "fails-on-rows",
+    "letters-as-batch",
+    # its output
+    "returns-nothing",
+    "wrong-type",
+    "not-a-column",
+    "uneven-columns",
+    "unstorable",
+    # the rest
+    "raises",
+    "empty-batch",
+    "ignored",
+    "not-prepared",
+]
+_EXCERPT_LENGTH = 160
+
+
+@dataclass(frozen=True)
+class HandlerFault:
+    kind: Kind
+    handler: Any
+    rows: Sequence[int] = ()
+    column: str = ""
+    found: str = ""
+    """What came back, by type or length. Never the text of a row."""
+    sample: object = None
+    """A piece of the output, which may hold the text of a row."""
+    error: BaseException | None = None
+    certain: bool = True
+    """False where a sound handler could mean to do the same."""
+    formatter: bool = False
+    count: int | None = None
+    total: int | None = None
+
+    @property
+    def name(self) -> str:
+        function = innermost(self.handler)
+        return getattr(function, "__name__", type(function).__name__)
+
+    @property
+    def line(self) -> str | None:
+        """Where the user's code raised, or else where the handler is defined."""
+        function = innermost(self.handler)
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+        trace = traceback.walk_tb(self.error.__traceback__) if self.error else ()
+        raised = [(frame.f_code.co_filename, number) for frame, number in trace]
+        defined = [(code.co_filename, code.co_firstlineno)] if code else []
+        # Compiled extensions report frames in .pyx and .pxi files, by relative paths.
+        own = [place for place in raised if not is_library(place[0]) and not place[0].endswith((".pyx", ".pxi"))]
+        own = [place for place in own if place[0] != "<template>"]
+        for file, number in (own or [place for place in raised if code and place[0] == code.co_filename] or defined)[
+            -1:
+        ]:
+            return f"{file}:{number}  {linecache.getline(file, number).strip()}".rstrip()
+        return None
+
+    @property
+    def excerpts(self) -> list[tuple[str, str]]:
+        shown = [("raised", f"{type(self.error).__name__}: {self.error}")] if self.error else []
+        shown += [("returned", repr(self.sample))] if self.sample is not None else []
+        return [(label, text[:_EXCERPT_LENGTH] + "..." * (len(text) > _EXCERPT_LENGTH)) for label, text in shown]
+
+
+def innermost(handler: Any) -> Any:
+    """The user's function inside decorators, partials and `per_row`."""
+    handler = inspect.unwrap(handler)
+    return innermost(handler.func) if isinstance(handler, functools.partial) else handler
+
+
+def type_name(value: object) -> str:
+    name = type(value).__name__
+    return "None" if value is None else f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"
