@@ -46,6 +46,11 @@ def is_column(value: Any, *, stream: bool) -> bool:
     return isinstance(value, list) or type(value).__module__.partition(".")[0] in _ARRAY_LIBRARIES
 
 
+def is_unchanged(result: Any, dataset: Any) -> bool:
+    """`map` hands back its input, fingerprint and all, if the handler's last call returned None."""
+    return result._fingerprint == dataset._fingerprint
+
+
 def failed_rows(error: BaseException) -> list[int] | None:
     """The rows of the call in which the handler raised, if `Dataset.map` made it in this process."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
