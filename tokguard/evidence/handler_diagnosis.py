@@ -18,7 +18,6 @@ from tokguard.upstream.mapping import is_column, is_lazy, is_table, tokenizer_go
 
 SAMPLE_ROWS = 8
 _NEIGHBOURS = 4
-_BATCH_NAMES = ("batch", "batched", "examples", "samples", "rows")
 
 
 class _Disguised(list[Any]):
@@ -55,7 +54,7 @@ class Diagnosis:
         marked, lengths = self.marked(), call.lengths
         if len(set(lengths.values())) > 1 and not (marked and marked.certain):
             found = ", ".join(f"{length:,} for {name!r}" for name, length in lengths.items())
-            return self._fault("uneven-columns", found=found)
+            return (self.printed_column() if self.probing else None) or self._fault("uneven-columns", found=found)
         return marked
 
     def printed_column(self) -> HandlerFault | None:
@@ -126,7 +125,7 @@ class Diagnosis:
         if call.batched:
             return batch_marks(call.rows.cells, as_cells(call.returned))
         row = {name: cells[0] for name, cells in call.rows.cells.items()}
-        return row_marks(row, call.returned, named_batch=self.probing and _takes_a_batch(call.handler.function))
+        return row_marks(row, call.returned, _first_parameter(call.handler.function))
 
     def _works_on_rows(self) -> bool:
         """None of the first rows works as a batch of one, and some work as rows without being taken apart."""
@@ -204,9 +203,8 @@ def _has_a_value_per_letter(call: Call) -> bool:
     return bool(made) and all(isinstance(value, list) and len(value) in sizes for value in made)
 
 
-def _takes_a_batch(function: Any) -> bool:
+def _first_parameter(function: Any) -> str:
     try:
-        parameter = next(iter(inspect.signature(innermost(function)).parameters), "")
+        return next(iter(inspect.signature(innermost(function)).parameters), "")
     except (TypeError, ValueError):
-        return False
-    return parameter.rpartition("_")[2] in _BATCH_NAMES
+        return ""

@@ -17,6 +17,7 @@ Kind = Literal[
     "fails-on-batches",
     "one-value-for-batch",
     "list-in-text",
+    "column-in-turn",
     "letters-as-rows",
     "cell-added-as-row",
     "columns-stacked",

@@ -11,6 +11,9 @@ from tokguard.evidence.handler_calls import Cells
 from tokguard.evidence.handler_fault import Kind
 
 _TELLING_LENGTH = 12
+_TURNS_READ = 8
+_BATCH_NAMES = ("batch", "batched", "examples", "samples", "rows")
+_ROW_NAMES = ("row", "example", "sample", "record", "item")
 _SPECIAL_TOKEN = re.compile(r"</s>|<\W?\w{3,}[^>]*>|\[[A-Z/]{3,}\]")
 
 
@@ -29,15 +32,16 @@ def batch_marks(given: Cells, returned: Cells) -> Iterator[Mark]:
     for name, cells in returned.items():
         if cells and not same(cells, given.get(name)):
             yield from _list_in_text(given, cells)
+            yield from _column_in_turn(given, cells)
             yield from _added_to_batch(given, name, cells)
             yield from _stacked_or_cut(given, name, cells)
 
 
-def row_marks(row: Mapping[str, Any], returned: Mapping[str, Any], *, named_batch: bool) -> Iterator[Mark]:
+def row_marks(row: Mapping[str, Any], returned: Mapping[str, Any], parameter: str) -> Iterator[Mark]:
     """Signs that the letters of a text were taken for a batch.
 
     Code that means to work on characters can look the same, so a list as long as the text is not enough.
-    `named_batch` says that the handler's parameter is called `batch` or the like, which settles the doubtful cases.
+    What the handler calls its `parameter` settles the doubtful cases.
     """
     texts = {name: text for name, text in row.items() if isinstance(text, str) and len(text) > 1}
     for name, value in returned.items():
@@ -46,7 +50,7 @@ def row_marks(row: Mapping[str, Any], returned: Mapping[str, Any], *, named_batc
                 yield Mark("letters-as-batch", name, value)
         elif isinstance(value, list) and len(value) > 1 and not same(value, row.get(name)):
             spread = [letters for text in texts.values() if (letters := _letters(text, len(value)))]
-            if spread and (mark := _letters_as_batch(name, value, spread, texts, named_batch)):
+            if spread and (mark := _letters_as_batch(name, value, spread, texts, parameter.rpartition("_")[2])):
                 yield mark
 
 
@@ -99,10 +103,25 @@ def _added_to_batch(given: Cells, name: str, cells: list[Any]) -> Iterator[Mark]
                 yield Mark("letters-as-rows", name, added, proof=proof)
             elif isinstance(column[0], list) and not any(isinstance(cell, list | None) for cell in added):
                 yield Mark("cell-added-as-row", name, added)
-    # Something was added at both ends.
-    middle, inputs = cells[len(cells) // 2], (cell for column in given.values() for cell in column)
-    if isinstance(middle, list) and isinstance(cells[0], int | dict) and any(same(middle, cell) for cell in inputs):
-        yield Mark("cell-added-as-row", name, cells[0])
+    # Ids with an EOS appended, say, where the ids came from a tokenizer and not from a column.
+    kinds = set(map(type, cells))
+    if list in kinds and kinds & {int, dict} and len(cells) != len(next(iter(given.values()), ())):
+        stray = next(cell for cell in cells if isinstance(cell, int | dict))
+        yield Mark("cell-added-as-row", name, stray, proof=lambda row: _is_flat(row.get(name), type(stray)))
+
+
+def _is_flat(value: object, kind: type) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {kind}
+
+
+def _column_in_turn(given: Cells, cells: list[Any]) -> Iterator[Mark]:
+    turns = cells[0] if isinstance(cells[0], list) else cells
+    for turn in turns[:_TURNS_READ]:
+        if isinstance(turn, dict) and turn.keys() & {"role", "from"}:
+            content = turn.get("content", turn.get("value"))
+            for name, column in given.items():
+                if isinstance(column[0], str) and same(content, column):
+                    yield Mark("column-in-turn", name, turn)
 
 
 def _stacked_or_cut(given: Cells, name: str, cells: list[Any]) -> Iterator[Mark]:
@@ -127,36 +146,41 @@ def _letters(text: str, count: int) -> str:
 
 
 def _letters_as_batch(
-    name: str, value: list[Any], spread: list[str], texts: Mapping[str, str], named_batch: bool
+    name: str, value: list[Any], spread: list[str], texts: Mapping[str, str], parameter: str
 ) -> Mark | None:
-    def one_value_for_the_row(batch: Mapping[str, Any]) -> bool:
-        return isinstance(batch.get(name), list) and len(batch[name]) == 1
+    def one_such_value_for_the_row(batch: Mapping[str, Any]) -> bool:
+        cells = batch.get(name)
+        return isinstance(cells, list) and len(cells) == 1 and type(cells[0]) is type(value[0])
 
-    mark = Mark("letters-as-batch", name, value[:8], proof=one_value_for_the_row)
+    mark = Mark("letters-as-batch", name, value[:8], proof=one_such_value_for_the_row)
+    pieces = ["".join(strings(item)).lower() for item in value]
     for letters in spread:
         if same(value, list(letters)):
             return None
-        pieces = [list(strings(item)) for item in value]
-        if all(any(c.strip().lower() in p.lower() for p in parts) for c, parts in zip(letters, pieces, strict=True)):
-            if min(map(len, map("".join, pieces))) > 1 and _is_template(value, len(letters)):
+        if all(letter.strip().lower() in piece for letter, piece in zip(letters, pieces, strict=True)):
+            if _is_template(value, slots=2 * len(texts)):
                 return mark._replace(proof=None)
-            if name in texts or named_batch:
-                return mark
-    if named_batch:
+            if name in texts:
+                return mark._replace(certain=parameter not in _ROW_NAMES)
+    if parameter in _BATCH_NAMES:
         return mark
-    if all(type(item) is int and item == 1 for item in value):
+    if parameter not in _ROW_NAMES and all(type(item) is int and item == 1 for item in value):
         return mark._replace(certain=False, proof=lambda batch: any(same(batch.get(name), [len(t)]) for t in spread))
     return None
 
 
-def _is_template(value: list[Any], count: int) -> bool:
-    """Each piece is a prompt, a turn or ends in a special token, which nobody wants around a single letter."""
+def _is_template(value: list[Any], slots: int) -> bool:
+    """Each letter sits in the same prompt, in a turn or before a special token, where nobody wants one letter."""
     if isinstance(value[0], list):
-        return all(isinstance(turn, dict) and "role" in turn for turn in value[0])
-    if not all(isinstance(piece, str) for piece in value):
+        return bool(value[0]) and all(isinstance(turn, dict) and "role" in turn for turn in value[0])
+    if len(value) < 4 or not all(isinstance(piece, str) for piece in value):
         return False
-    spaced = count > 3 and all(len(piece) > 2 and re.search(r"\s", piece) for piece in value)
-    return spaced or all(_SPECIAL_TOKEN.search(piece) for piece in value)
+    width = max(map(len, value))
+    places = zip(*(piece for piece in value if len(piece) == width), strict=True)
+    frame = "".join(place[0] for place in places if len(set(place)) == 1)
+    if not 0 < width - len(frame) <= slots or width - min(map(len, value)) > slots:
+        return False
+    return "\n" in frame or (" " in frame and len(frame) > 2) or bool(_SPECIAL_TOKEN.search(frame))
 
 
 def _joins_letters(text: str, value: str) -> bool:

@@ -7,6 +7,7 @@ import io
 import operator
 import os
 import random
+import re
 import sys
 import sysconfig
 import types
@@ -25,6 +26,7 @@ from tokguard.upstream.mapping import is_tokenizer
 _MOST_OBJECTS = 200_000
 _LARGEST_ARRAY = 50_000_000
 _ABSENT = object()
+_DEVICE = re.compile(r"'(cuda|mps|xpu|device|device_map)\b")
 _ATOMS = (str, bytes, int, float, complex, bool, type(None), range, slice)
 # Objects from these packages hold nothing that a handler's result depends on and that its call changes.
 _STEADY_PACKAGES = frozenset(
@@ -50,6 +52,8 @@ class Snapshot:
     def __init__(self, *roots: object, package: str = "") -> None:
         self.complete = True
         """False if something was found that cannot be put back, such as a generator, an open file or a model."""
+        self.names_a_device = False
+        """The code speaks of a GPU or another device."""
         self._package = package
         self._undo: list[Callable[[], object]] = []
         seen: dict[int, object] = {}
@@ -122,6 +126,7 @@ class Snapshot:
             return
         yield from (function.__defaults__, function.__kwdefaults__, vars(function))
         names, spaces = _names(function.__code__), [function.__globals__]
+        self.names_a_device |= bool(_DEVICE.search(repr((names, function.__code__.co_consts))))
         for space in spaces:
             self._undo.append(functools.partial(_rebind, space, {name: space.get(name, _ABSENT) for name in names}))
             for value in [space[name] for name in names if name in space and not name.startswith("__")]:

@@ -28,8 +28,9 @@ class Trial:
 
     def before(self) -> Iterator[HandlerFault]:
         """Try the first rows of a few calls. What looks wrong is tried again on the whole batch."""
-        # A handler that takes the rank picks a GPU with it, which must not happen before the workers are forked.
-        self._may_call = self._state.complete and not (self._handler.with_rank and self._plan.workers > 1)
+        # A GPU that this process has touched cannot be used in the workers that are forked from it.
+        picks_gpu = self._plan.workers > 0 and (self._handler.with_rank or self._state.names_a_device)
+        self._may_call = self._state.complete and not picks_gpu
         if not self._may_call:
             return
         self._keeps_count = True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -105,7 +105,7 @@ class StreamGuard:
     def _judge(self, call: Call) -> None:
         self._calls += 1
         first, early = call.rows.positions[0] == 0, self._calls <= _CALLS_PROBED
-        if not (call.batched or first or early or call.error) and type(call.output) is dict:
+        if not (call.batched or first or early or call.error) and isinstance(call.output, Mapping):
             return
         diagnosis = Diagnosis(call, probing=first or early)
         self._verdicts.on(lambda: [diagnosis.fault() or (diagnosis.printed_column() if first else None)])

@@ -28,6 +28,7 @@ def handler_not_batched(fault: HandlerFault) -> Iterator[Problem]:
         "fails-on-batches": f"it raises {type(fault.error).__name__} on a batch and works on a single row",
         "one-value-for-batch": f"it returns {fault.found} as the column {fault.column!r} of a whole batch",
         "list-in-text": f"the whole list in the column {fault.column!r} is written into one text, brackets and all",
+        "column-in-turn": f"the whole list in the column {fault.column!r} becomes the content of one turn",
         "letters-as-rows": f"a string is added to the list in {fault.column!r}, so each letter becomes a row",
         "cell-added-as-row": f"what belongs inside each cell of {fault.column!r} is added as a row of its own",
         "columns-stacked": f"`+` puts {fault.found} below each other instead of joining them within each row",
