@@ -1,0 +1,25 @@
+import inspect
+
+import datasets
+import pyarrow as pa
+from datasets.packaged_modules.json.json import JsonConfig
+
+from tokguard.upstream import loading
+
+
+def test_the_json_loader_still_reads_ten_megabytes_first():
+    assert JsonConfig.chunksize == loading.FIRST_CHUNK
+
+
+def test_a_json_column_gives_back_what_we_store():
+    values = ["7", 7, None, {"a": ["é/"]}]
+    column = pa.ExtensionArray.from_storage(loading.JSON, pa.array(loading.json_cells(values)))
+    assert [row["a"] for row in datasets.Dataset(pa.table({"a": column}))] == values
+
+
+def test_counting_the_use_of_a_loader_is_switched_off_for_a_while(monkeypatch):
+    assert "config.HF_UPDATE_DOWNLOAD_COUNTS" in inspect.getsource(datasets.load.increase_load_count)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
+    with loading.quietly():
+        assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    assert datasets.config.HF_UPDATE_DOWNLOAD_COUNTS

@@ -1,0 +1,72 @@
+"""Datasets that `datasets` itself opens: `save_to_disk` folders, dataset repositories and names on the Hub."""
+
+from __future__ import annotations
+
+import os
+import re
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from tokguard.evidence.datafiles.source import FORMATS, DataError, suffix_of
+from tokguard.evidence.datafiles.store import BATCH_ROWS, write
+
+_FILE_SUFFIXES = {*FORMATS, ".txt", ".arrow", ".xlsx", ".zip"}
+
+
+def could_be_hub_name(name: str) -> bool:
+    """`owner/dataset`, where nothing suggests a mistyped path."""
+    shaped = re.fullmatch(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*", name, re.ASCII)
+    return bool(shaped) and suffix_of(name) not in _FILE_SUFFIXES and not os.path.lexists(name.partition("/")[0])
+
+
+def read_whole(name: str, scratch: Path, limit: int | None, split: str | None) -> tuple[Any, bool]:
+    """A copy of the rows under `scratch`, so that later steps write no cache files into the user's folder."""
+    local = os.path.isdir(name)
+    saved = local and any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json"))
+    try:
+        if saved:
+            loaded = datasets.load_from_disk(name)
+        elif local:
+            loaded = datasets.load_dataset(os.path.abspath(name), cache_dir=str(scratch / "cache"))
+        else:
+            loaded = datasets.load_dataset(name, streaming=limit is not None)
+        rows = _split(name, loaded, split)
+        tables = iter(rows.with_format("arrow").iter(BATCH_ROWS))
+        first = next(tables, None)
+        features = rows.features or datasets.Features.from_arrow_schema(first.schema if first else [])
+        return write(chain([first] if first else [], tables), features, scratch / "rows.arrow", limit)
+    except DataError:
+        raise
+    except Exception as error:
+        raise DataError(f"{name}: {_failure(error, saved=saved, local=local)}") from error
+
+
+def _split(name: str, loaded: Any, split: str | None) -> Any:
+    if not isinstance(loaded, dict):
+        if split not in (None, "train", str(loaded.split)):
+            raise DataError(f"{name}: this is one dataset with no split {split!r}; leave the split out")
+        return loaded
+    chosen = split or ("train" if len(loaded) != 1 else next(iter(loaded)))
+    if chosen not in loaded:
+        raise DataError(f"{name}: there is no split {chosen!r}; choose from {', '.join(map(str, loaded))}")
+    return loaded[chosen]
+
+
+def _failure(error: Exception, *, saved: bool, local: bool) -> str:
+    """The text of an error met while parsing can quote rows, so only its class is named."""
+    kind = type(error.__cause__ or error).__name__
+    if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
+        return f"it cannot be read ({error.strerror})"
+    if saved:
+        return f"the saved dataset is incomplete or damaged ({kind}); copy or save it again"
+    if local:
+        return f"datasets cannot load this folder ({kind}); pass the data files in it"
+    if "Config name is missing" in str(error):
+        return "the dataset has several configurations; load one, save it with save_to_disk and pass that folder"
+    return (
+        f"there is no such file or folder, and the Hub did not give a dataset of that name ({kind}); "
+        "check the name, the network, HF_HUB_OFFLINE and your login"
+    )

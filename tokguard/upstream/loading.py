@@ -1,0 +1,42 @@
+"""Calling `load_dataset` quietly, and the `Json` feature, which older versions of datasets lack."""
+
+from __future__ import annotations
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import datasets
+
+JSON = datasets.Json()() if hasattr(datasets, "Json") else None
+"""The Arrow type of a column whose values differ in shape."""
+FIRST_CHUNK = 10 * 2**20
+"""The JSON loader fixes the columns and their types from this many bytes."""
+
+
+def json_cells(values: list[Any]) -> list[str | None]:
+    """Values as a `Json` column stores them. Its own encoder would take the text "7" for the number."""
+    encode = datasets.Json().encode_example
+    return [None if v is None else json.dumps(v) if isinstance(v, str) else encode(v) for v in values]
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """No progress bars, no logs (they can quote rows), and no request to count the use of a built-in loader."""
+    level, bars = datasets.logging.get_verbosity(), datasets.is_progress_bar_enabled()
+    counts = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        datasets.logging.set_verbosity(logging.CRITICAL)
+        datasets.disable_progress_bars()
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+        try:
+            yield
+        finally:
+            datasets.logging.set_verbosity(level)
+            datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
+            if bars:
+                datasets.enable_progress_bars()
