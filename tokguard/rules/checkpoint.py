@@ -1,1 +1,166 @@
-"""Rules about the checkpoint."""
+"""Rules about saved folders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from tokguard.catalogue import Problem, Scale, also, rule
+from tokguard.report import Severity
+
+if TYPE_CHECKING:
+    from tokguard.evidence.checkpoint import BaseComparison, Embeddings, StopIds
+    from tokguard.evidence.damage import Damage
+    from tokguard.evidence.saved import AdapterStops, Reloaded, SavedForm, WriteFailure
+    from tokguard.evidence.seal import Mismatch
+
+_FIX = "run `tokguard fix` on the folder"
+_FIX_OR_SAVE = f"{_FIX}, or save with tokguard.save_tokenizer(tokenizer, path)"
+_PASS_STOP_IDS = "generation_config=GenerationConfig.from_pretrained(adapter_folder)"
+
+
+@rule("checkpoint-unreadable")
+def checkpoint_unreadable(damage: Damage) -> Iterator[Problem]:
+    """A file of the folder is missing, cut off or invalid, or the vocabulary is empty.
+
+    Some of these folders load without complaint and then encode every text to nothing. The finding names the file
+    and the cause: broken JSON, a byte order mark, a Git LFS pointer, a value of the wrong type, a template that does
+    not compile, code that would have to run, or a folder that cannot be written. Damage to a file that the loader
+    does not need is a warning. `tokguard fix` removes a byte order mark; other files must be restored.
+    """
+    for error in damage.serious:
+        yield Problem(str(error), error.help)
+    for error in damage.minor:
+        yield Problem(str(error), error.help, at_most=Severity.WARNING)
+
+
+@also("checkpoint-unreadable")
+def cannot_write(failure: WriteFailure) -> Iterator[Problem]:
+    message = f"the files could not be written: {failure.error.strerror or failure.error}"
+    yield Problem(message, "free some space or use a folder that can be written, then run `tokguard fix` on it")
+
+
+@rule("reload-mismatch")
+def reload_mismatch(reloaded: Reloaded) -> Iterator[Problem]:
+    """The saved tokenizer is not the one that the model was trained with.
+
+    A save is reloaded through `AutoTokenizer` and through `tokenizers`, and compared with the live tokenizer: ids,
+    every output key, special tokens, vocabulary and chat template. Later, a folder is compared with its seal, which
+    shows whether a merge or other library versions changed it. Tokens that were added since are no mismatch.
+    A guarded save repairs this where it can, and `tokguard fix` restores a sealed folder.
+    """
+    message, advice = {
+        "live": (
+            "the saved tokenizer reloads as another one than the live tokenizer",
+            "save with tokguard.save_tokenizer; if this remains, train with a tokenizer that was loaded from that save",
+        ),
+        "sealed": (
+            "the tokenizer is no longer the one that was sealed",
+            f"{_FIX}; if files were overwritten, add --base with an intact checkpoint of the same run",
+        ),
+        "trained": (
+            "the tokenizer changed after training began",
+            "find the code that changes the tokenizer during training, and run it before the data is tokenized",
+        ),
+    }[reloaded.against]
+    if reloaded.mismatches:
+        versions = [("sealed with", reloaded.versions)] if reloaded.versions else []
+        yield Problem(message, advice, details=[*_lines(reloaded.mismatches, reloaded.against, "now"), *versions])
+
+
+@rule("baked-truncation", Scale.WARNING)
+def baked_truncation(saved: SavedForm) -> Iterator[Problem]:
+    """Truncation or padding is saved in `tokenizer.json`.
+
+    transformers saves the settings of the last call. `AutoTokenizer` hides them, but a server that reads the file
+    with `tokenizers` cuts or pads every prompt. A guarded save and `tokguard fix` remove them.
+    """
+    effects = {
+        "truncation": lambda value: f"cuts every text to {value.get('max_length')} tokens",
+        "padding": lambda value: "pads every batch" if isinstance(value.get("strategy"), str) else "pads every text",
+    }
+    if baked := saved.baked:
+        yield Problem(
+            f"tokenizer.json {' and '.join(effects[key](value) for key, value in baked.items())}",
+            _FIX_OR_SAVE,
+            cause="the settings of the last call were saved; AutoTokenizer hides them, and other loaders apply them",
+        )
+
+
+@rule("not-portable", Scale.WARNING)
+def not_portable(saved: SavedForm) -> Iterator[Problem]:
+    """The folder will not load on transformers 4, or will give other ids there.
+
+    transformers 5 writes class names and keys that version 4 rejects, and leaves out settings that version 4 needs.
+    Many servers and converters still pin version 4. A guarded save and `tokguard fix` rewrite
+    `tokenizer_config.json` into a form that both read. With the callback alone it is a note, because a callback
+    cannot reach the files of `save_model()`.
+    """
+    if found := saved.obstacles:
+        details = [("cause", obstacle.cause) for obstacle in found]
+        yield Problem("transformers 4 will not load this tokenizer as it is", _FIX_OR_SAVE, details=details)
+
+
+@rule("base-drift", Scale.WARNING)
+def base_drift(comparison: BaseComparison) -> Iterator[Problem]:
+    """Ids or special tokens changed from the base model, or its chat template was lost.
+
+    The weights expect the base's ids. Added tokens, and a template or pad token that the base lacks, are not drift,
+    and a folder whose own seal holds is not compared at all. Against a sealed base, such as the adapter that was
+    merged, another template is drift too, and `tokguard fix --base` restores what the merge overwrote.
+    """
+    if comparison.sealed:
+        advice = f"{_FIX} with --base {comparison.name}"
+    else:
+        advice = "copy the base's tokenizer files, or, if the model was trained this way, seal it with save_tokenizer"
+    if drift := comparison.drift:
+        yield Problem(f"the tokenizer differs from {comparison.name}", advice, details=_lines(drift, "base", "here"))
+
+
+@also("id-out-of-range")
+def token_has_no_saved_row(embeddings: Embeddings) -> Iterator[Problem]:
+    if beyond := embeddings.tokens_without_a_row:
+        index, token = beyond[0]
+        more = f" and {len(beyond) - 1:,} more tokens have" if len(beyond) > 1 else " has"
+        yield Problem(
+            f"{token} (id {index}){more} no embedding row",
+            "call model.resize_token_embeddings(len(tokenizer)) and save the model again, or save its own tokenizer",
+            cause=f"{embeddings.source} gives {embeddings.rows:,} rows",
+        )
+
+
+@also("stop-not-configured")
+def saved_stop_ids(stops: StopIds) -> Iterator[Problem]:
+    for role, token, index in stops.missing:
+        yield Problem(
+            f"generation will not stop at {role} {token} (id {index})",
+            f"{_FIX}, or add {index} to eos_token_id in generation_config.json",
+            cause=f"{stops.source} stops at {_ids(stops.configured)}",
+        )
+    if unread := stops.only_in_adapter:
+        yield Problem(
+            f"this adapter stops at {_ids(unread)}, and its base model does not",
+            f"pass {_PASS_STOP_IDS} to generate(); after a merge, run `tokguard fix MERGED --base ADAPTER`",
+            cause="transformers reads the generation config of the base model, not the adapter's",
+            at_most=Severity.NOTE,
+        )
+
+
+@also("stop-not-configured")
+def adapter_loses_stop_ids(stops: AdapterStops) -> Iterator[Problem]:
+    if stops.lost:
+        yield Problem(
+            f"a LoRA save has no generation config, so stopping at {_ids(stops.lost)} would be lost",
+            "call model.generation_config.save_pretrained(adapter_folder)",
+            details=[("to serve", f"pass {_PASS_STOP_IDS}; after a merge, `tokguard fix MERGED --base ADAPTER`")],
+            cause=f"the base model stops at {_ids(stops.base)}",
+        )
+
+
+def _ids(ids: Sequence[int]) -> str:
+    return f"id{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}" if ids else "no id"
+
+
+def _lines(mismatches: Sequence[Mismatch], expected: str, found: str) -> list[tuple[str, str]]:
+    examples = [line for entry in mismatches if entry.example for line in entry.example.lines(expected, found)]
+    return [*(("differs", entry.what) for entry in mismatches), *examples]

@@ -1,1 +1,209 @@
-"""Rules about the tokenizer."""
+"""Rules about the tokenizer itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from tokguard.catalogue import Problem, Scale, also, rule
+from tokguard.report import Severity
+
+if TYPE_CHECKING:
+    from tokguard.evidence.flags import Flags, FlagsInRows, SpoiledFlags
+    from tokguard.evidence.roundtrip import Change, RoundTrip
+    from tokguard.evidence.tokenizer import Pipeline, SpecialTokens
+
+_REPAIR_FIRST = "call tokguard.fix_tokenizer(tokenizer) before the data is tokenized"
+_EFFECTS = {
+    "lstrip": "eats the whitespace before it",
+    "rstrip": "eats the whitespace after it",
+    "single_word": "is not found where it touches a word",
+    "normalized": "is matched only after the text is normalized",
+}
+
+
+@rule("token-flags")
+def unsafe_flags(flags: Flags) -> Iterator[Problem]:
+    """A special token has `lstrip`, `rstrip`, `single_word` or `normalized` on by accident.
+
+    Such a token eats the whitespace beside it or falls apart into text, so the model is tuned on one tokenization
+    and served another. A flag is unsafe if the reference has it off, if it is a strip flag on a token that the
+    reference lacks, if it is the mark that transformers 4.34 left on saves, if it makes the token fall apart, or if
+    `repair_tokens` names the token. Flags that a model ships with (Phi-3, RoBERTa's mask, ByT5) are at most a note.
+
+    It is a warning, unless the rows prove that the flags already changed them. Call `fix_tokenizer` before
+    tokenizing, or run `tokguard fix` on a folder.
+    """
+    advice = "run `tokguard fix` on the folder" if flags.in_folder else _REPAIR_FIRST
+    for unsafe in flags.unsafe:
+        details = [("effect", _effect(unsafe.flags))]
+        yield Problem(_listed(unsafe.flags), advice, details=details, cause=unsafe.cause, at_most=Severity.WARNING)
+    for name in flags.unknown_names:
+        message = f"repair_tokens names {name}, which is not an added token"
+        yield Problem(message, "spell it as in tokenizer.added_tokens_decoder", at_most=Severity.WARNING)
+    if shipped := flags.shipped:
+        if flags.reference:
+            cause, advice = f"{flags.reference.name} has the same", "name a token in repair_tokens to switch them off"
+        else:
+            cause, advice = "some models ship that way", "to be sure, compare with the base model (--base, or base=)"
+        yield Problem(f"{_listed(shipped)}, which is left alone", advice, cause=cause, at_most=Severity.NOTE)
+
+
+@also("token-flags")
+def flags_came_after_the_rows(rows: FlagsInRows) -> Iterator[Problem]:
+    if eaten := rows.eaten:
+        yield Problem(
+            f"the rows lost whitespace when they were tokenized: {_listed(eaten)}",
+            _REPAIR_FIRST,
+            cause="the chat template writes whitespace beside the token, and the rows hold the token without it",
+        )
+    elif not rows.untouched:
+        yield Problem(
+            f"the rows may have been tokenized with unsafe flags: {_listed(rows.flags)}",
+            _REPAIR_FIRST,
+            details=[("effect", _effect(rows.flags))],
+            at_most=Severity.WARNING,
+        )
+
+
+@also("token-flags")
+def flags_spoiled_during_training(spoiled: SpoiledFlags) -> Iterator[Problem]:
+    if spoiled.flags:
+        yield Problem(
+            f"{_listed(spoiled.flags)}, which was not so when training began",
+            "find the code that adds the token again during training, such as a callback, and remove it",
+            details=[("effect", _effect(spoiled.flags))],
+            at_most=Severity.WARNING,
+        )
+
+
+@rule("token-missing")
+def token_missing(tokens: SpecialTokens) -> Iterator[Problem]:
+    """The tokenizer has no EOS token, or lacks another special token that the chat template needs.
+
+    Without an EOS, nothing marks the end of a text and the model cannot learn to stop. Tokenizers of encoders such
+    as BERT need none, and a missing pad token is no fault. Set the token to one that the model knows.
+    """
+    if tokens.lacks_eos:
+        yield Problem("the tokenizer has no EOS token, so the model cannot learn to stop", _setting("eos_token"))
+    if (role := tokens.missing_for_template) and not (role == "eos_token" and tokens.lacks_eos):
+        yield Problem(f"the chat template needs {role}, which the tokenizer does not have", _setting(role))
+
+
+@rule("token-split")
+def token_split(tokens: SpecialTokens) -> Iterator[Problem]:
+    """The EOS, BOS or pad token, or the marker that ends a turn, is not one id.
+
+    Generation stops on a single id, so a marker that is spelled in pieces never stops it. The usual causes are a
+    mistyped token and a chat template from another model. Role markers of several tokens are normal. Use a token
+    that the vocabulary has, or add it and resize the embeddings.
+    """
+    for split in tokens.split:
+        if not split.in_vocabulary:
+            cause = "the vocabulary has no such token"
+            advice = (
+                f"use a token that the vocabulary has, or add it: tokenizer.add_tokens([{split.text!r}], "
+                "special_tokens=True), then model.resize_token_embeddings(len(tokenizer))"
+            )
+        elif tokens.splits_by_setting:
+            cause, advice = "split_special_tokens is on", "set tokenizer.split_special_tokens = False"
+        else:
+            cause = "the vocabulary has it, but not as an added token, so text does not produce it"
+            advice = f"tokenizer.add_tokens([{split.text!r}], special_tokens=True)"
+        details = [("encoded as", " ".join(map(str, split.pieces)) or "nothing")]
+        yield Problem(f"{split.role} {split.text} is not one token", advice, details=details, cause=cause)
+
+
+@rule("round-trip", Scale.WARNING)
+def round_trip(trip: RoundTrip) -> Iterator[Problem]:
+    """Decoding loses or changes content, or two ways of encoding the same text disagree.
+
+    The probes cover many scripts, emoji, control bytes, code, text beside each special token, every added word and
+    the tables of a byte-rewriting tokenizer. These are not alarms: Unicode normalization, lower-casing or folded
+    whitespace by design, text that becomes `<unk>` in a vocabulary without bytes, invisible characters that the
+    vocabulary lacks, and a space at the start or beside a special token. The fix depends on the cause, which the
+    finding names.
+    """
+    if words := trip.changed_words:
+        yield Problem(
+            f"{len(words):,} added word{'s decode' if len(words) > 1 else ' decodes'} to other text",
+            "do not add such words: the tokenizer spells them correctly from smaller pieces",
+            details=_shown(words, "decoded"),
+            cause="the decoder reads the letters of an added word as if they were pieces of its own vocabulary",
+        )
+    if mapped := trip.changed_by_byte_maps:
+        yield Problem(
+            "a byte map is not reversible",
+            "give each entry of the map a result of its own, which no other text produces",
+            details=_shown(mapped, "decoded"),
+        )
+    elif changes := [change for change in trip.changed_text if not any(word.text in change.text for word in words)]:
+        if trip.cleans_up and all("".join(c.text.split()) == "".join(c.result.split()) for c in changes):
+            advice = "set clean_up_tokenization_spaces to False"
+        else:
+            advice = "load the tokenizer from the model's original files, with the class that they were made for"
+        yield Problem("text changes when it is encoded and decoded", advice, details=_shown(changes, "decoded"))
+    advice = "fix the tokenizer's class, so that every way of calling it shares one code path"
+    for first in trip.batch_differences[:1]:
+        yield Problem("a text gets other ids in a batch than alone", advice, details=first.lines("alone", "in a batch"))
+    for first in trip.token_differences[:1]:
+        yield Problem("tokenize() and a call give other ids", advice, details=first.lines("a call", "tokenize()"))
+
+
+@rule("pipeline-mismatch", Scale.WARNING)
+def pipeline_mismatch(pipeline: Pipeline) -> Iterator[Problem]:
+    """The loaded class gives other ids than the `tokenizer.json` that it came from.
+
+    Many classes take only the vocabulary from the file and build the rest themselves. Servers that read the file
+    directly, and other versions of transformers, then tokenize differently. A difference that shows only on unusual
+    text, such as a run of spaces before a digit, is a note. Changes that you made after loading do not count.
+    Load the file as it is, with `PreTrainedTokenizerFast`.
+    """
+    if pipeline.in_folder:
+        advice = "if the model was trained on the ids of tokenizer.json, run `tokguard fix --force` on the folder"
+    else:
+        advice = "to train on the ids of tokenizer.json, load it with PreTrainedTokenizerFast.from_pretrained(...)"
+    for first in pipeline.differences[:1]:
+        rare = pipeline.only_on_unusual_text
+        yield Problem(
+            f"{pipeline.class_name} gives other ids than its tokenizer.json" + " on unusual text" * rare,
+            advice,
+            details=first.lines("the file", "the class"),
+            at_most=Severity.NOTE if rare else Severity.WARNING,
+        )
+
+
+@rule("stream-decode", Scale.WARNING)
+def stream_decode(trip: RoundTrip) -> Iterator[Problem]:
+    """Decoding valid text token by token raises, or differs from decoding it whole.
+
+    Servers stream with `DecodeStream`, which fails when a later token changes text that was already sent. Invalid
+    bytes are not judged here; `tokguard.StreamDecoder` survives those. Remove the step of the decoder that rewrites
+    text across tokens.
+    """
+    if changes := trip.stream_changes:
+        yield Problem(
+            "decoding token by token does not give the text that decoding at once gives",
+            "remove the step of the tokenizer's decoder that rewrites text across tokens",
+            details=_shown(changes, "streamed"),
+        )
+
+
+def _listed(flags: Mapping[str, frozenset[str]]) -> str:
+    names, tokens = sorted(frozenset().union(*flags.values())), list(flags)
+    more = f" and {len(tokens) - 3:,} more" if len(tokens) > 3 else ""
+    return f"{' and '.join(names)} {'are' if len(names) > 1 else 'is'} on for {', '.join(tokens[:3])}{more}"
+
+
+def _effect(flags: Mapping[str, frozenset[str]]) -> str:
+    names = frozenset().union(*flags.values())
+    effects = " and ".join(effect for name, effect in _EFFECTS.items() if name in names)
+    return "the token " + effects.replace("before it and eats the whitespace after it", "on both sides")
+
+
+def _setting(role: str) -> str:
+    return f"set tokenizer.{role} to a token that the model knows (in a folder: {role} in tokenizer_config.json)"
+
+
+def _shown(changes: Sequence[Change], label: str) -> list[tuple[str, str]]:
+    return [("text", repr(changes[0].text[:100])), (label, repr(changes[0].result[:100]))]

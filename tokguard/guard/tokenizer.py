@@ -1,0 +1,120 @@
+"""Checking and repairing a live tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tokguard.config import GuardConfig, as_config
+from tokguard.evidence import Unavailable
+from tokguard.evidence.files import Unreadable
+from tokguard.evidence.flags import Flags, FlagTable, Reference
+from tokguard.evidence.origin import reference_of, source_of
+from tokguard.evidence.roundtrip import RoundTrip
+from tokguard.evidence.template import Template
+from tokguard.evidence.tokenizer import Pipeline, SpecialTokens, served
+from tokguard.guard.judge import judge, rules_on, shielded
+from tokguard.repair.tokenizer import repair_flags
+from tokguard.report import Report, merged
+from tokguard.upstream.tokenizer import probing, text_tokenizer
+
+
+def check_tokenizer(tokenizer: Any, config: GuardConfig | None = None) -> Report:
+    """Check a tokenizer, or the one in a processor. Nothing is changed."""
+    config = as_config(config)
+    flags, _ = judge_flags(require_tokenizer(tokenizer), config)
+    return merged([flags, _check_alone(tokenizer, config)])
+
+
+def fix_tokenizer(tokenizer: Any, config: GuardConfig | None = None) -> Report:
+    """Switch off unsafe flags in place, then check the rest. Call it before the data is tokenized."""
+    config = as_config(config)
+    flags, _ = mend_flags(require_tokenizer(tokenizer), config)
+    return merged([flags, _check_alone(tokenizer, config)])
+
+
+def require_tokenizer(processing_class: Any) -> Any:
+    if (tokenizer := text_tokenizer(processing_class)) is None:
+        raise TypeError(
+            f"expected a transformers tokenizer, or a processor that has one, not {type(processing_class).__name__}; "
+            "for a folder, use check_checkpoint or fix_checkpoint"
+        )
+    return tokenizer
+
+
+def repairs(config: GuardConfig, rule: str) -> bool:
+    return config.repair and rule not in config.ignore
+
+
+def with_repairs(before: Report, after: Report) -> Report:
+    """`after`, plus the findings of `before` that are gone, marked as fixed."""
+    left = {(finding.rule, finding.message) for finding in after.findings}
+    gone = [f for f in before.findings if (f.rule, f.message) not in left and f.severity != "note"]
+    return merged([after, Report([replace(finding, fixed=True) for finding in gone])])
+
+
+@contextmanager
+def stand_in(tokenizer: Any) -> Iterator[Any]:
+    """What to probe in place of the live tokenizer."""
+    if tokenizer is None:
+        raise Unavailable("there is no text tokenizer")
+    try:
+        dict(tokenizer.added_tokens_decoder)
+    except (AttributeError, NotImplementedError, TypeError):
+        raise Unavailable(f"{type(tokenizer).__name__} does not list its added tokens") from None
+    with probing(tokenizer) as twin:
+        yield twin
+
+
+def judge_flags(tokenizer: Any, config: GuardConfig) -> tuple[Report, FlagTable]:
+    """The findings, and the flags that are unsafe."""
+    report = Report()
+    with shielded(report, *rules_on(Flags)), stand_in(tokenizer) as twin:
+        reference = None
+        with shielded(report, *rules_on(Flags)):  # Without a reference, the rest of the policy still applies.
+            reference = Reference.of(reference_of(tokenizer, config.base))
+        flags = Flags(twin, reference, config.repair_tokens)
+        return merged([judge(config, flags), report]), {} if "token-flags" in config.ignore else flags.to_switch_off
+    return report, {}
+
+
+def mend_flags(tokenizer: Any, config: GuardConfig) -> tuple[Report, FlagTable]:
+    """The findings, and the flags that were switched off."""
+    report, unsafe = judge_flags(tokenizer, config)
+    if unsafe and config.repair:
+        with shielded(report, "token-flags"):
+            repair_flags(tokenizer, unsafe)
+            return with_repairs(report, judge_flags(tokenizer, config)[0]), unsafe
+    return report, {}
+
+
+def check_behaviour(tokenizer: Any, config: GuardConfig, *, causal: bool, template: Template | None) -> Report:
+    """Every rule on a live tokenizer except token-flags."""
+    report = Report()
+    with shielded(report, *rules_on(SpecialTokens, RoundTrip, Pipeline)), stand_in(tokenizer) as twin:
+        evidence: Collection[object] = [SpecialTokens(twin, causal=causal, template=template), RoundTrip(twin)]
+        with shielded(report, *rules_on(Pipeline)):
+            evidence = [*evidence, _pipeline(tokenizer, twin)]
+        return merged([judge(config, *evidence), report])
+    return report
+
+
+def _pipeline(tokenizer: Any, twin: Any) -> Pipeline:
+    try:
+        origin = source_of(tokenizer)
+        return Pipeline(twin, served(origin.files) if origin else None, origin)
+    except Unreadable as error:
+        raise Unavailable(f"where the tokenizer came from, {error}") from error
+
+
+def _check_alone(processing_class: Any, config: GuardConfig) -> Report:
+    """With no run to ask, a tokenizer is taken to be for generation unless it has the tokens of an encoder."""
+    tokenizer = text_tokenizer(processing_class)
+    own = getattr(processing_class, "chat_template", None)
+    with probing(tokenizer) as twin:
+        template = Template(twin, own if isinstance(own, str) else None)
+        causal = template.exists or not (twin.cls_token or twin.sep_token)
+        report = check_behaviour(tokenizer, config, causal=causal, template=template)
+    return merged([report, Report(checked=["the tokenizer"])])

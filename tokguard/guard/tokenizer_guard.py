@@ -1,0 +1,238 @@
+"""The tokenizer's side of a training run: from before the data is tokenized to the last save."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tokguard.config import GuardConfig
+from tokguard.evidence import Unavailable, probes
+from tokguard.evidence.damage import Damage
+from tokguard.evidence.files import GENERATION, MODEL, SEAL, SETTINGS, Edits, Files, Unreadable
+from tokguard.evidence.flags import FlagsInRows, FlagTable, SpoiledFlags, gained, live_flags, union
+from tokguard.evidence.origin import on_this_machine
+from tokguard.evidence.saved import AdapterStops, Reloaded, WriteFailure, as_ids, stored_stop_ids
+from tokguard.evidence.seal import Seal
+from tokguard.evidence.template import Template
+from tokguard.guard.judge import judge, shielded
+from tokguard.guard.tokenizer import check_behaviour, judge_flags, mend_flags, repairs, stand_in, with_repairs
+from tokguard.guard.verification import SAVE_RULES, Verified, plain_save, verify
+from tokguard.repair import edits, writing
+from tokguard.repair import tokenizer as live
+from tokguard.report import Finding, Report, Severity, merged, problems
+from tokguard.upstream.tokenizer import text_tokenizer, unsaved_settings
+
+# The keys of config.json that decide which tokenizer class loads.
+_CHOOSE_THE_CLASS = ("model_type", "model_name", "tokenizer_class")
+_AFTER_SAVE_MODEL = "after save_model(), call tokguard.save_tokenizer(tokenizer, path); checkpoints are repaired"
+
+
+class TokenizerGuard:
+    """Each method returns a report, and neither prints nor raises.
+
+    `reaches_every_save` is False for the callback alone, which is not told about `save_model()`.
+    """
+
+    def __init__(self, processing_class: Any, config: GuardConfig, *, reaches_every_save: bool = True) -> None:
+        self.tokenizer = text_tokenizer(processing_class)
+        self._processing_class, self._config, self._reaches_every_save = processing_class, config, reaches_every_save
+        self._repaired: FlagTable = {}
+        self._judged: tuple[FlagTable, Report] | None = None
+        self._trained_flags: FlagTable | None = None
+        self._trained: Seal | None = None
+        self._settings_to_keep: dict[str, Any] = {}
+        self._known_saves: dict[str, Verified] = {}
+
+    def repair_flags(self) -> Report:
+        """Call it before any data is tokenized."""
+        report = Report()
+        with shielded(report, "token-flags"), stand_in(self.tokenizer):
+            if self._judged is None or self._judged[0] != live_flags(self.tokenizer):
+                found, repaired = mend_flags(self.tokenizer, self._config)
+                self._repaired = union(self._repaired, repaired)
+                self._judged = live_flags(self.tokenizer), Report(problems(found), found.skipped)
+                return Report([f for f in found.findings if f.fixed] + problems(found), found.skipped)
+            return merged([self._judged[1]])
+        return report
+
+    def judge_flags_after_data(self, rows: Callable[[], Iterable[Sequence[int]]], template: Template) -> Report:
+        """For rows that were tokenized before the flags could be repaired. They are only read if a flag is unsafe."""
+        found, unsafe = judge_flags(self.tokenizer, self._config)
+        report = Report(skipped=found.skipped)
+        if not (suspects := union(unsafe, self._repaired)):
+            return Report(problems(found), found.skipped)
+        with shielded(report, "token-flags"):
+            with stand_in(self.tokenizer) as twin:
+                evidence = FlagsInRows(twin, suspects, rows, template.exchange)
+                verdict, harmed = judge(self._config, evidence), evidence.eaten
+            # After harm, a run that goes on must ship the flags that its rows were made with.
+            return verdict if harmed else merged([verdict, self.repair_flags()])
+        return report
+
+    def check(self, *, causal: bool, template: Template | None) -> Report:
+        report = check_behaviour(self.tokenizer, self._config, causal=causal, template=template)
+        # Notes are about the model as it ships, and would be repeated by every sound run.
+        return Report([f for f in report.findings if f.severity != Severity.NOTE or self._chosen(f)], report.skipped)
+
+    def trial_save(self, model: Any) -> Report:
+        """Save into a temporary folder that looks like a checkpoint, and remember what the run trains with."""
+        report = Report()
+        with shielded(report, *SAVE_RULES), stand_in(self.tokenizer) as twin:
+            self._trained_flags, self._trained = live_flags(twin), None
+            if repairs(self._config, "baked-truncation"):
+                live.forget_last_call(twin)  # As before_save will. The stand-in puts it back.
+            try:
+                with tempfile.TemporaryDirectory(prefix="tokguard-") as scratch:
+                    self._save_like_a_host(model, Path(scratch))
+                    verified = self._verified(plain := Files(Path(scratch)))
+                    saved = verified.files.json(SETTINGS)
+                    kept = {key: value for key, value in unsaved_settings(twin).items() if saved.get(key) == value}
+                    # From now on the host's saves have these settings, and need the same repairs.
+                    self._known_saves[_fingerprint(plain.edited(edits.with_keys(plain, SETTINGS, kept)))] = verified
+            except OSError as error:
+                raise Unavailable(f"the trial save could not be written: {error.strerror or error}") from error
+            self._trained, self._settings_to_keep = verified.seal, self._settings_to_keep | kept
+            findings = [*verified.report.findings, *self._keep_stop_ids(model)[0].findings]
+            return Report([shown for f in findings if (shown := self._as_forecast(f))], verified.report.skipped)
+        return report
+
+    def before_save(self) -> Report:
+        """Make the live tokenizer as right as it can be, for a save that `after_save` may never see."""
+        report = Report()
+        with shielded(report, "token-flags", "baked-truncation"):
+            with stand_in(self.tokenizer) as twin:
+                special = {token.content for token in probes.special_tokens(twin).values()}
+                now = {token: flags for token, flags in live_flags(twin).items() if token in special}
+            if repairs(self._config, "baked-truncation"):
+                live.forget_last_call(self.tokenizer)
+            live.keep_settings(self.tokenizer, self._settings_to_keep)
+            spoiled = {} if self._trained_flags is None else gained(now, self._trained_flags)
+            found = judge(self._config, SpoiledFlags(spoiled))
+            if not repairs(self._config, "token-flags"):
+                return found
+            live.repair_flags(self.tokenizer, spoiled)
+            return with_repairs(found, Report())
+        return report
+
+    def after_save(self, folder: str | os.PathLike[str], model: Any) -> Report:
+        """Verify, repair and seal a folder that the host has just written."""
+        report, path = self.before_save(), Path(folder)
+        with shielded(report, *SAVE_RULES):
+            try:
+                files = Files(path)
+                if not files.tokenizer_files:
+                    raise Unavailable("the save holds no tokenizer")
+                repeated = _fingerprint(files) in self._known_saves
+                verified = self._verified(files, where=str(path))
+                stops, generation = self._keep_stop_ids(model)
+                seal = verified.seal.stopping_at(_stop_ids(model))
+                writing.write(path, {**verified.files.edits, **generation, SEAL: seal.to_bytes()})
+            except Unreadable as error:
+                return merged([report, judge(self._config, Damage([error]), where=str(path))])
+            except OSError as error:
+                return merged([report, judge(self._config, WriteFailure(error), where=str(path))])
+            if repeated:  # The trial save has said what there is to say, except that errors remain.
+                news = [replace(f, where=str(path)) for f in problems(verified.report) if f.severity == Severity.ERROR]
+                return merged([report, Report(news)])
+            news = [finding for finding in verified.report.findings if not _routine(finding)]
+            return merged([report, Report([*news, *problems(stops)]), self._changed_since_training(str(path))])
+        return report
+
+    def _save_like_a_host(self, model: Any, folder: Path) -> None:
+        settings = getattr(_unwrapped(model), "config", None)
+        if hasattr(settings, "to_json_file") and not _is_adapter(model):
+            settings.to_json_file(folder / MODEL)  # type: ignore[union-attr]
+        try:
+            plain_save(self._processing_class, folder)
+        except OSError:
+            raise
+        except Exception as error:
+            raise Unavailable(f"save_pretrained raises {type(error).__name__}: {str(error)[:200]}") from error
+
+    def _verified(self, files: Files, where: str | None = None) -> Verified:
+        """Files that were seen before need no reload: they get the same repairs."""
+        if (key := _fingerprint(files)) not in self._known_saves:
+            verified = self._known_saves[key] = verify(self._processing_class, files, self._config, where)
+            if verified.files.edits:
+                repaired = replace(verified, files=files, report=Report(problems(verified.report)))
+                self._known_saves[_fingerprint(verified.files)] = repaired
+        return self._known_saves[key]
+
+    def _changed_since_training(self, where: str) -> Report:
+        with stand_in(self.tokenizer) as twin:
+            template = getattr(self._processing_class, "chat_template", None)
+            twin.chat_template = template or twin.chat_template
+            changes = self._trained.mismatches(twin) if self._trained else []
+        return judge(self._config, Reloaded("trained", changes), where=where)
+
+    def _keep_stop_ids(self, model: Any) -> tuple[Report, Edits]:
+        """A generation config for an adapter whose run stops at ids that its base model does not."""
+        base = on_this_machine(getattr(_unwrapped(model), "name_or_path", None)) if _is_adapter(model) else None
+        try:
+            stored = stored_stop_ids(Files(base)) if base else None
+        except Unreadable:
+            stored = None
+        if stored is None or not (stops := AdapterStops(_stop_ids(model), stored[1])).lost:
+            return Report(), {}
+        found = judge(self._config, stops)
+        if not repairs(self._config, "stop-not-configured"):
+            return found, {}
+        return with_repairs(found, Report()), {
+            GENERATION: _unwrapped(model).generation_config.to_json_string().encode()
+        }
+
+    def _as_forecast(self, finding: Finding) -> Finding | None:
+        """What a finding of the trial save means for the real saves."""
+        if not finding.fixed or self._reaches_every_save:
+            return None if _routine(finding) else finding
+        if finding.rule == "stop-not-configured":
+            level = Severity.WARNING
+        elif finding.rule == "not-portable":
+            level = Severity.NOTE
+        elif self._settings_to_keep:
+            return finding
+        else:
+            level = Severity.WARNING
+        return replace(
+            finding,
+            message=f"in the folder of save_model(), {finding.message}",
+            severity=finding.severity if self._chosen(finding) else level,
+            help=finding.help if finding.rule == "stop-not-configured" else _AFTER_SAVE_MODEL,
+            fixed=False,
+        )
+
+    def _chosen(self, finding: Finding) -> bool:
+        return finding.rule in self._config.severity
+
+
+def _routine(finding: Finding) -> bool:
+    return finding.fixed and finding.rule == "not-portable"
+
+
+def _fingerprint(files: Files) -> str:
+    settings = [files.json(SETTINGS), *map(files.json(MODEL).get, _CHOOSE_THE_CLASS)]
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for name in files.tokenizer_files:
+        if name != SETTINGS:
+            digest.update(name.encode() + hashlib.sha256(files.read(name)).digest())
+    return digest.hexdigest()
+
+
+def _unwrapped(model: Any) -> Any:
+    while not hasattr(model, "config") and hasattr(model, "module"):
+        model = model.module
+    return model
+
+
+def _is_adapter(model: Any) -> bool:
+    return bool(getattr(_unwrapped(model), "peft_config", None))
+
+
+def _stop_ids(model: Any) -> list[int]:
+    return as_ids(getattr(getattr(_unwrapped(model), "generation_config", None), "eos_token_id", None))

@@ -1,0 +1,57 @@
+"""Reloading a save, and finding the repairs after which it is the live tokenizer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokguard.config import GuardConfig
+from tokguard.evidence.files import Files
+from tokguard.evidence.saved import Expected, Reloaded, SavedForm
+from tokguard.evidence.seal import Seal
+from tokguard.guard.judge import judge, rules_on
+from tokguard.guard.tokenizer import repairs, stand_in, with_repairs
+from tokguard.repair import search
+from tokguard.report import Report
+from tokguard.upstream.tokenizer import text_tokenizer, undisturbed
+
+SAVE_RULES = rules_on(Reloaded, SavedForm)
+
+
+@dataclass(frozen=True)
+class Verified:
+    files: Files
+    """With the repairs as edits that are not yet written."""
+    seal: Seal
+    report: Report
+
+
+def plain_save(processing_class: Any, folder: Path) -> None:
+    with undisturbed():
+        try:
+            processing_class.save_pretrained(str(folder))
+        except Exception as error:
+            if "os error" in str(error):  # How Rust reports a full disk.
+                raise OSError(str(error)) from error
+            raise
+
+
+def verify(processing_class: Any, files: Files, config: GuardConfig, where: str | None = None) -> Verified:
+    with stand_in(text_tokenizer(processing_class)) as twin:
+        expected = Expected(twin, getattr(processing_class, "chat_template", None))
+        allowed = [rule for rule in SAVE_RULES if repairs(config, rule)]
+        # The routine repairs come first, so that a sound save is reloaded only once.
+        best = search.tidied(files, twin, allowed)
+        found = left = expected.mismatches(best)
+        if found and best.edits != files.edits:
+            plain = search.tidied(files, twin, [rule for rule in allowed if rule != "not-portable"])
+            if plain.edits != best.edits and not expected.mismatches(plain):
+                best, found, left = plain, [], []
+        if found and "reload-mismatch" in allowed:
+            candidates = (search.tidied(c, twin, allowed) for c in search.toward(files, expected.seal, twin))
+            if mended := search.first_that(lambda candidate: not expected.mismatches(candidate), candidates, best):
+                best, left = mended, []
+        before = judge(config, SavedForm(files, twin), Reloaded("live", found), where=where)
+        after = judge(config, SavedForm(best, twin), Reloaded("live", left), where=where)
+        return Verified(best, expected.seal, with_repairs(before, after))

@@ -1,0 +1,104 @@
+"""Replacing files in a folder, so that an interruption loses nothing and the next run finishes the job.
+
+New files are first written in full to a hidden folder. Renaming that folder commits them. They are then moved into
+place one by one, which replaces a symbolic link and never writes through it.
+"""
+
+from __future__ import annotations
+
+import errno
+import filecmp
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+from tokguard.evidence.files import MORE_TEMPLATES, SEAL, SETTINGS, Edits
+
+ORIGINALS = "tokguard-originals"
+_DRAFT, _COMMITTED = ".tokguard-draft", ".tokguard-committed"
+_REMOVAL = ".remove"
+
+
+def write(folder: Path, edits: Edits, *, keep_originals: bool = False) -> None:
+    """Raises OSError. If space or permission is lacking, that happens before any file has changed."""
+    if not edits:
+        return
+    _require_own(folder)
+    draft = folder / _DRAFT
+    # What an interrupted run left is older than what is written now.
+    for leftover in (draft, folder / _COMMITTED):
+        shutil.rmtree(leftover, ignore_errors=True)
+    try:
+        for name, content in edits.items():
+            target = draft / (name + _REMOVAL * (content is None))
+            _write_file(target, content or b"", sync=keep_originals)
+            if (folder / name).is_file():
+                shutil.copymode(folder / name, target)
+                if keep_originals:
+                    _keep_original(folder, name)
+        draft.rename(folder / _COMMITTED)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    finish(folder, keep_originals=False)
+
+
+def interrupted(folder: Path) -> bool:
+    return (folder / _COMMITTED).is_dir() or (folder / _DRAFT).is_dir()
+
+
+def finish(folder: Path, *, keep_originals: bool = True) -> None:
+    """Move committed files into place, and forget a draft."""
+    _require_own(folder)
+    shutil.rmtree(folder / _DRAFT, ignore_errors=True)
+    committed = folder / _COMMITTED
+    files = [*committed.glob("*"), *committed.glob(f"{MORE_TEMPLATES}/*")]
+    names = [file.relative_to(committed).as_posix() for file in files if file.is_file()]
+    # The config names files and classes, so it follows them. Removals come when nothing needs the files any more.
+    for entry in sorted(names, key=lambda name: (name == SEAL, name.endswith(_REMOVAL), name == SETTINGS, name)):
+        name = entry.removesuffix(_REMOVAL)
+        if keep_originals and (folder / name).is_file():
+            _keep_original(folder, name)
+        if entry == name:
+            (folder / name).parent.mkdir(exist_ok=True)
+            os.replace(committed / entry, folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)
+            (committed / entry).unlink()
+    for leftover in (committed, folder / _DRAFT):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _require_own(folder: Path) -> None:
+    from huggingface_hub import constants
+
+    if folder.resolve().is_relative_to(Path(constants.HF_HUB_CACHE).resolve()):
+        raise OSError(errno.EPERM, "the folder is in the Hub cache, which other programs share; work on a copy")
+    subfolders = (_DRAFT, _COMMITTED, ORIGINALS, ".")
+    for path in (folder / name / inner for name in subfolders for inner in (".", MORE_TEMPLATES)):
+        if path != folder and path.is_symlink():
+            raise OSError(errno.EPERM, f"{path.name} is a link to another folder; work on a copy")
+
+
+def _keep_original(folder: Path, name: str) -> None:
+    """An earlier original is never replaced: later ones are numbered."""
+    for number in itertools.count():
+        kept = folder / ORIGINALS / (f"{name}.{number}" if number else name)
+        if not os.path.lexists(kept):
+            break
+        if kept.is_file() and filecmp.cmp(folder / name, kept, shallow=False):
+            return
+    # By way of the draft, so that a copy that was cut off never looks like an original.
+    partial = folder / _DRAFT / "original"
+    _write_file(partial, (folder / name).read_bytes(), sync=True)
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    os.replace(partial, kept)
+
+
+def _write_file(path: Path, content: bytes, *, sync: bool) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(content)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())

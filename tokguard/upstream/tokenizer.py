@@ -1,0 +1,159 @@
+"""The insides of a transformers tokenizer: how to call it without a trace, change its flags and load it."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import json
+import os
+import sys
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
+# transformers keeps AddedToken objects here as well as in the Rust backend, and writes its JSON files from them.
+_TOKEN_STORES = (
+    "_added_tokens_decoder",
+    "_special_tokens_map",
+    "_extra_special_tokens",
+    "_additional_special_tokens",
+    "init_kwargs",
+)
+
+
+def text_tokenizer(processing_class: Any) -> Any:
+    """The tokenizer itself, or the one inside a processor. None for something that only handles images or audio."""
+    for candidate in (processing_class, getattr(processing_class, "tokenizer", None)):
+        if hasattr(candidate, "convert_tokens_to_ids") and hasattr(candidate, "save_pretrained"):
+            return candidate
+    return None
+
+
+def backend(tokenizer: Any) -> Any:
+    """The Rust tokenizer. None for SentencePiece and pure-Python ones."""
+    return getattr(tokenizer, "backend_tokenizer", None)
+
+
+@contextmanager
+def probing(tokenizer: Any) -> Iterator[Any]:
+    """A stand-in that can be called without changing `tokenizer`, its pickle, or the threads of later forks.
+
+    A deep copy would cost as much as loading, so the two share the Rust backend, whose call settings are put back.
+    """
+    twin = object.__new__(type(tokenizer))
+    vars(twin).update({k: v.copy() if type(v) in (dict, list, set) else v for k, v in vars(tokenizer).items()})
+    with ExitStack() as restore:
+        restore.enter_context(undisturbed())
+        if (rust := backend(tokenizer)) is not None:
+            restore.callback(_set_call_state, rust, rust.truncation, rust.padding, rust.encode_special_tokens)
+        yield twin
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Keep transformers silent, and the Rust thread pool unused: once it has run, a fork loses its threads or hangs."""
+    from transformers.utils import logging
+
+    with ExitStack() as restore:
+        restore.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        restore.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity(logging.CRITICAL)
+        if (threads := os.environ.get("TOKENIZERS_PARALLELISM")) is None:
+            restore.callback(os.environ.pop, "TOKENIZERS_PARALLELISM", None)
+        else:
+            restore.callback(os.environ.update, TOKENIZERS_PARALLELISM=threads)
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        if gc.isenabled():  # Parsing a vocabulary sets off full collections, which cost more than the parsing.
+            restore.callback(gc.enable)
+            gc.disable()
+        yield
+
+
+def _set_call_state(rust: Any, truncation: Any, padding: Any, splits_special_tokens: bool) -> None:
+    rust.enable_truncation(**truncation) if truncation else rust.no_truncation()
+    rust.enable_padding(**padding) if padding else rust.no_padding()
+    rust.encode_special_tokens = splits_special_tokens
+
+
+def switch_off(tokenizer: Any, flags: Mapping[str, Collection[str]]) -> None:
+    """Switch these flags off on these added tokens, wherever the tokenizer keeps them. Ids stay as they are."""
+    from tokenizers import AddedToken
+
+    def cleared(value: Any) -> Any:
+        if isinstance(value, AddedToken) and value.content in flags:
+            return AddedToken(**value.__getstate__() | dict.fromkeys(flags[value.content], False))
+        if type(value) is dict:
+            return {key: cleared(item) for key, item in value.items()}
+        return [cleared(item) for item in value] if type(value) is list else value
+
+    vars(tokenizer).update({name: cleared(vars(tokenizer)[name]) for name in _TOKEN_STORES if name in vars(tokenizer)})
+    if (rust := backend(tokenizer)) is None:
+        return
+    rust.add_tokens([cleared(token) for token in rust.get_added_tokens_decoder().values() if token.content in flags])
+    if any("normalized" in names for names in flags.values()):
+        # tokenizers 0.21 goes on matching a token the way it was first added, until it is rebuilt.
+        splits_special_tokens = rust.encode_special_tokens
+        rust.__setstate__(rust.__getstate__())
+        rust.encode_special_tokens = splits_special_tokens
+
+
+def unsaved_settings(tokenizer: Any) -> dict[str, Any]:
+    """Constructor arguments that `save_pretrained` forgets, such as `legacy`, because `init_kwargs` lacks them."""
+    return {
+        name: vars(tokenizer)[name]
+        for name, parameter in inspect.signature(type(tokenizer).__init__).parameters.items()
+        if name not in tokenizer.init_kwargs
+        and isinstance(vars(tokenizer).get(name), bool | int | float | str)
+        and vars(tokenizer)[name] != parameter.default
+        and parameter.default is not parameter.empty
+        and not name.endswith("_file")
+        and name not in ("vocab", "merges")
+    }
+
+
+def loaded_files(tokenizer: Any) -> list[Path]:
+    """The vocabulary files that the tokenizer remembers. They tell the revision and subfolder, which its name does not."""
+    values = [getattr(tokenizer, "init_kwargs", {}).get(key) for key in getattr(tokenizer, "vocab_files_names", ())]
+    return [Path(value) for value in values if isinstance(value, str)]
+
+
+def byte_maps(tokenizer: Any) -> list[dict[str, str]]:
+    """The tables of a byte-rewriting tokenizer such as MyT5, from bytes to bytes in hexadecimal."""
+    return [table for table in getattr(tokenizer, "byte_maps", {}).values() if isinstance(table, dict)]
+
+
+def load(folder: Path, *, like: Any = None, trust_remote_code: bool = False) -> Any:
+    """Load as a server would. A class from outside transformers is taken from `like`, so no code in `folder` runs."""
+    from transformers import AutoTokenizer
+
+    if like is not None and not type(like).__module__.startswith("transformers."):
+        settings = folder / "tokenizer_config.json"
+        named = json.loads(settings.read_bytes()).get("tokenizer_class") if settings.is_file() else None
+        if str(named).removesuffix("Fast") == type(like).__name__.removesuffix("Fast"):
+            return type(like).from_pretrained(str(folder), local_files_only=True)
+    return AutoTokenizer.from_pretrained(str(folder), local_files_only=True, trust_remote_code=trust_remote_code)
+
+
+def compile_template(source: str) -> None:
+    """Raises if transformers, with its Jinja extensions, cannot compile `source`."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    _compile_jinja_template(source)
+
+
+@contextmanager
+def without_torch() -> Iterator[None]:
+    """Let transformers start as if torch were not installed, which saves seconds. It remembers that for good."""
+    if "transformers" in sys.modules or "torch" in sys.modules:
+        yield
+        return
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
