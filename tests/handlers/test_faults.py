@@ -187,6 +187,7 @@ BATCH_HANDLERS = {
     "turns": lambda b: {"chat": [kit.dialogue(t) for t in b["text"]]},
     "numbers": lambda b: {"n": [n + 1 for n in b["n"]]},
     "nested": lambda b: {"first": [turns[0]["content"] for turns in b["messages"]]},
+    "split": lambda b: {"words": [t.split() for t in b["text"]]},
     "named batch": lambda batch: {"length": [len(t) for t in batch["text"]]},
     "per_row": per_row(add_eos),
 }
@@ -220,6 +221,11 @@ def test_returning_the_changed_row_clears_handler_output(form):
 def test_a_single_row_that_returns_nothing_is_named(position, workers):
     finding = found(rows(), lambda r: None if r["n"] == position else add_eos(r), num_proc=workers)
     assert (finding.rule, finding.rows) == ("handler-output", (position,))
+
+
+def test_a_row_that_returns_nothing_inside_per_row_is_named(form):
+    finding = found(form(rows()), per_row(lambda r: None if r["n"] == 33 else r), batched=True, batch_size=10)
+    assert (finding.rule, finding.rows) == ("handler-output", (33,))
 
 
 @pytest.mark.parametrize(

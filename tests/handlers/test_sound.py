@@ -104,6 +104,7 @@ SOUND = {
     "upper letters": (lambda r: {"out": [c.upper() for c in r["text"]]}, {}),
     "tagged letters": (lambda r: {"out": [f"<{c}>" for c in r["text"]]}, {}),
     "letter ids": (lambda r: {"out": [ord(c) for c in r["text"]], "mask": [1] * len(r["text"])}, {}),
+    "a mask, named like a batch": (lambda examples: {"mask": [1] * len(examples["text"])}, {}),
     "spaced letters": (lambda r: {"text": " ".join(r["text"])}, {}),
     "n-grams": (lambda r: {"out": [r["text"][i : i + 3] for i in range(len(r["text"]))]}, {}),
     "n-grams in place": (lambda r: {"text": [r["text"][i : i + 3] for i in range(len(r["text"]))]}, {}),

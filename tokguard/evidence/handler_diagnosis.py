@@ -10,13 +10,14 @@ from itertools import islice
 from typing import Any
 
 from tokguard.evidence.handler_calls import Call, Rows, as_cells
-from tokguard.evidence.handler_fault import HandlerFault, Kind, innermost, type_name
+from tokguard.evidence.handler_fault import HandlerFault, Kind, RowOutputError, innermost, type_name
 from tokguard.evidence.handler_marks import Mark, batch_marks, row_marks, same
 from tokguard.evidence.handler_state import Snapshot
 from tokguard.report import ROWS_NAMED
 from tokguard.upstream.mapping import is_column, is_lazy, is_table, tokenizer_got_nothing
 
 SAMPLE_ROWS = 8
+CALLS_PROBED = 4
 _NEIGHBOURS = 4
 
 
@@ -45,7 +46,7 @@ class Diagnosis:
         if not isinstance(call.output, Mapping) and not is_table(call.output):
             return self._fault("wrong-type", found=type_name(call.output), sample=call.output)
         if not call.batched:
-            return self.marked()
+            return self.marked() if self.probing else None
         if column := _not_a_column(call):
             kind: Kind = "one-value-for-batch" if self._works_on_rows() else "not-a-column"
             return self._fault(
@@ -84,6 +85,9 @@ class Diagnosis:
         call = self.call
         if tokenizer_got_nothing(error):
             return self._fault("empty-batch", error=error)
+        if isinstance(error, RowOutputError):
+            position = call.rows.positions[error.index]
+            return HandlerFault("wrong-type", call.handler.function, [position], found=error.found, error=error)
         # A handler in the wrong form fails on its first call. Later, the rows are to blame.
         if call.rows.positions[0] == 0:
             if call.batched and self._works_on_rows():

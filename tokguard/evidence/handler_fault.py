@@ -86,6 +86,17 @@ class HandlerFault:
         return [(label, text[:_EXCERPT_LENGTH] + "..." * (len(text) > _EXCERPT_LENGTH)) for label, text in shown]
 
 
+class RowOutputError(TypeError):
+    """The handler inside `per_row` returned no dict for the row at `index` of the batch."""
+
+    def __init__(self, index: int, found: str) -> None:
+        super().__init__(index, found)
+        self.index, self.found = index, found
+
+    def __str__(self) -> str:
+        return f"the handler inside per_row returned {self.found}, not a dict, for row {self.index} of a batch"
+
+
 def innermost(handler: Any) -> Any:
     """The user's function inside decorators, partials and `per_row`."""
     handler = inspect.unwrap(handler)

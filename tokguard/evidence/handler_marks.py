@@ -12,7 +12,7 @@ from tokguard.evidence.handler_fault import Kind
 
 _TELLING_LENGTH = 12
 _TURNS_READ = 8
-_BATCH_NAMES = ("batch", "batched", "examples", "samples", "rows")
+_BATCH_NAMES = ("b", "batch", "batched", "examples", "samples", "rows")
 _ROW_NAMES = ("row", "example", "sample", "record", "item")
 _SPECIAL_TOKEN = re.compile(r"</s>|<\W?\w{3,}[^>]*>|\[[A-Z/]{3,}\]")
 
@@ -150,7 +150,9 @@ def _letters_as_batch(
 ) -> Mark | None:
     def one_such_value_for_the_row(batch: Mapping[str, Any]) -> bool:
         cells = batch.get(name)
-        return isinstance(cells, list) and len(cells) == 1 and type(cells[0]) is type(value[0])
+        if not isinstance(cells, list) or len(cells) != 1 or type(cells[0]) is not type(value[0]):
+            return False
+        return not same(cells * len(value), value)  # a mask is the same in either form
 
     mark = Mark("letters-as-batch", name, value[:8], proof=one_such_value_for_the_row)
     pieces = ["".join(strings(item)).lower() for item in value]

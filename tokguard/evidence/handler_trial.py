@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from tokguard.evidence.handler_calls import Call, DatasetRows, Plan
-from tokguard.evidence.handler_diagnosis import SAMPLE_ROWS, ColumnKinds, Diagnosis
+from tokguard.evidence.handler_diagnosis import CALLS_PROBED, SAMPLE_ROWS, ColumnKinds, Diagnosis
 from tokguard.evidence.handler_fault import HandlerFault
 from tokguard.evidence.handler_state import Snapshot
 from tokguard.upstream.mapping import failed_in_handler, failed_on_rows, failed_rows, failed_to_store, is_unchanged
@@ -100,7 +100,7 @@ class Trial:
                 self._state.restore()
                 for start in starts[:calls]:
                     call = self._handler.call(rows[start : start + starts.step], self._handler.batched)
-                    fault = Diagnosis(call, probing=start == 0).fault()
+                    fault = Diagnosis(call, probing=start < CALLS_PROBED * starts.step).fault()
                     if not fault and kinds and error:
                         fault = kinds.odd(call, error)
                     if fault:

@@ -10,15 +10,13 @@ from typing import Any
 
 from tokguard.config import GuardConfig
 from tokguard.evidence.handler_calls import Call, Handler, Plan, StreamRows
-from tokguard.evidence.handler_diagnosis import Diagnosis
+from tokguard.evidence.handler_diagnosis import CALLS_PROBED, Diagnosis
 from tokguard.evidence.handler_fault import HandlerFault
 from tokguard.evidence.handler_trial import Trial
 from tokguard.guard.judge import enforce, judge, rules_on, shielded
 from tokguard.render.terminal import print_report
 from tokguard.report import Report
 from tokguard.upstream.mapping import is_table
-
-_CALLS_PROBED = 4
 
 
 class Verdicts:
@@ -104,7 +102,7 @@ class StreamGuard:
 
     def _judge(self, call: Call) -> None:
         self._calls += 1
-        first, early = call.rows.positions[0] == 0, self._calls <= _CALLS_PROBED
+        first, early = call.rows.positions[0] == 0, self._calls <= CALLS_PROBED
         if not (call.batched or first or early or call.error) and isinstance(call.output, Mapping):
             return
         diagnosis = Diagnosis(call, probing=first or early)

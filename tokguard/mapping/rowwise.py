@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 from datasets.fingerprint import Hasher
 
-from tokguard.evidence.handler_fault import innermost, type_name
+from tokguard.evidence.handler_fault import RowOutputError, innermost, type_name
 from tokguard.upstream.mapping import is_column, is_lazy, is_table
 
 
@@ -63,9 +63,9 @@ class _SplitBatch:
             return pandas.concat(outputs, ignore_index=True)
         if outputs and all(output is None for output in outputs):
             return None
-        for output in outputs:
+        for index, output in enumerate(outputs):
             if not isinstance(output, Mapping):
-                raise TypeError(f"the handler inside per_row returned {type_name(output)} for a row, not a dict")
+                raise RowOutputError(index, type_name(output))
         if not isinstance(self._batch, MutableMapping):
             return _columns(outputs, [{}] * len(outputs))
         rows = [call[0] for call in self.calls]

@@ -103,7 +103,7 @@ def handler_error(fault: HandlerFault) -> Iterator[Problem]:
     Correct or filter out those rows, or make the handler accept them.
     """
     if fault.kind == "raises":
-        nulls = f"{fault.column!r} is null in the first of these rows" if fault.column else None
+        nulls = f"{fault.column!r} is null in row {fault.rows[0]}" if fault.column else None
         advice = "correct or filter out these rows, or make the handler accept them"
         if not fault.rows:
             advice = "it did not raise again outside the workers; run it without num_proc, or read the chained error"
