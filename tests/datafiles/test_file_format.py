@@ -93,6 +93,8 @@ FAULTY = {
     "padded-title.csv": ("Messages,\n" + CSV, PAIRS, "title"),
     "hint.csv": ("sep=;\n" + SEMICOLONS, PAIRS, "title"),
     "title-of-unknown-names.csv": ("Quiz\nq;a\nb;c\nd;e\n", [{"q": "b", "a": "c"}, {"q": "d", "a": "e"}], "title"),
+    "spaced.csv": ('prompt, completion\nq, "a, b"\nq, c\n', pairs("a, b", "c"), "space"),
+    "spaced-header.csv": ("prompt, completion\nq, a\n", pairs(" a"), "spelled"),
     "case.csv": (CSV.replace("prompt,completion", "Prompt, COMPLETION "), PAIRS, "spelled"),
     "case.jsonl": (LINES.replace("prompt", "Prompt"), PAIRS, "spelled"),
     "case.parquet": (parquet([{"Text": "a"}]), texts("a"), "spelled"),
@@ -153,7 +155,7 @@ def test_it_is_quiet_where_load_dataset_reads_the_file(name):
     content, rows = SOUND[name]
     assert check(save(name, content)) == (rows, [])
     assert plainly(name) == rows
-    assert check(name, limit=1)[1] == [] or "among-words" in name
+    assert check(name, limit=1)[1] == []
 
 
 @pytest.mark.parametrize("name", FAULTY)
@@ -220,6 +222,19 @@ def test_files_that_only_fail_together_get_one_finding(suffix, dump):
 def test_of_several_files_the_faulty_one_is_named():
     rows, (finding,) = check(save("a.csv", CSV), save("b.csv", SEMICOLONS), save("c.jsonl", LINES))
     assert (rows, finding.where) == (PAIRS * 3, "b.csv")
+
+
+def test_a_broken_line_beyond_the_limit_is_the_cause_and_not_an_error():
+    rows, (finding,) = check(save("a.jsonl", LINES + "{oops}\n"), limit=2)
+    assert rows == PAIRS
+    assert "a.jsonl line 3" in dict(finding.details)["cause"]
+
+
+def test_mixed_types_under_a_key_with_a_slash_do_not_hang_the_check():
+    written = [{"text": "a", "in/out": value} for value in ("x", 1)]
+    rows, findings = check(save("a.jsonl", jsonl(written)))
+    assert rows == written
+    assert [as_helped(finding) for finding in findings] == [written] * (kit.release("datasets") < (5, 0))
 
 
 def test_the_first_misread_value_is_located_and_not_quoted():

@@ -23,6 +23,18 @@ def json_cells(values: list[Any]) -> list[str | None]:
     return [None if v is None else json.dumps(v) if isinstance(v, str) else encode(v) for v in values]
 
 
+def never_returns(types: dict[str, Any], slashed: bool = False) -> bool:
+    """Whether the JSON loader may loop for ever, as datasets 4 does on mixed types under a key with a slash."""
+    if int(datasets.__version__.partition(".")[0]) >= 5:
+        return False
+    for key, kind in types.items():
+        below = slashed or "/" in key
+        fields = {kind.field(i).name: kind.field(i).type for i in range(kind.num_fields)}
+        if (below and kind == JSON) or never_returns(fields, below):
+            return True
+    return False
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """No progress bars, no logs (they can quote rows), and no request to count the use of a built-in loader."""

@@ -22,6 +22,8 @@ class _Layout:
     separator: str
     header: int
     """How many records come before the header, blank lines included."""
+    spaced: bool = False
+    """A space stands between a separator and an opening quote. Other leading spaces are part of the text."""
 
 
 def csv_rows(source: Source, names: Names) -> Rows:
@@ -31,6 +33,9 @@ def csv_rows(source: Source, names: Names) -> Rows:
         if layout.separator != ",":
             source.oddities[f"its cells are separated by {_SEPARATORS[layout.separator]}"] = "save it with commas"
             source.arguments["sep"] = layout.separator
+        if layout.spaced:
+            source.oddities["a space follows each separator"] = "remove those spaces"
+            source.arguments["skipinitialspace"] = True
         yield from _rows(source, layout)
     finally:
         csv.field_size_limit(usual_limit)
@@ -79,7 +84,7 @@ def _records(source: Source, layout: _Layout) -> Iterator[tuple[list[str], int, 
             yield last
 
     with source.text(newline="") as file:
-        reader = csv.reader(lines(), delimiter=layout.separator, strict=True)
+        reader = csv.reader(lines(), delimiter=layout.separator, skipinitialspace=layout.spaced, strict=True)
         # A title is free text, so its quotes need not be in order.
         lenient = islice(csv.reader(lines(), delimiter=layout.separator), layout.header)
         titles = 0
@@ -115,12 +120,14 @@ def _layout(source: Source, names: Names) -> _Layout:
             if not filled[position] or not _title(filled[:position], filled[position]):
                 continue
             below = [cells for cells in records[position + 1 :] if any(cells)]
+            spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+            spaced = spaced and any(cell.startswith(' "') for cells in [header, *below] for cell in cells)
             fitting = [len(cells) >= filled[position] and not any(cells[len(header) :]) for cells in below]
             share = sum(fitting) / len(fitting) if fitting else float(not any(filled[:position]))
-            known = any(map(names.meant, header))
+            known = any(names.meant(name.strip(' "')) or names.meant(name) for name in header)
             unsplit = len(header) == 1 and any(mark in header[0] for mark in _SEPARATORS)
             score = (known, not unsplit, share >= 0.5, filled[position] > 1, round(share, 1), separator == usual)
-            scores[_Layout(separator, position)] = (*score, -position)
+            scores[_Layout(separator, position, spaced)] = (*score, -position)
     return max(scores, key=scores.__getitem__)
 
 

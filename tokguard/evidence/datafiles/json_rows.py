@@ -67,15 +67,15 @@ def _items(source: Source, scanner: _Scanner) -> Rows:
         if not isinstance(row, str if strings else dict):
             kind = "not a string like the first" if strings else _KINDS.get(type(row), "a number")
             raise source.error(f"the row is {kind}; {_ONE_OBJECT}", line)
-        yield {"text": row} if strings else row, line, size
+        yield row if isinstance(row, dict) else {"text": row}, line, size
         line, char = scanner.line, scanner.peek()
         if char == ",":
             scanner.position += 1
             if scanner.peek() == "]":
                 raise source.error("JSON allows no comma after the last row; remove it", line)
         elif char != "]":
-            problem = "a comma is missing after the row; add it" if char else "the file ends before its closing ]"
-            raise source.error(problem + "; export it again" * (not char), line)
+            cut = "the file ends before its closing ]; export it again"
+            raise source.error("a comma is missing after the row; add it" if char else cut, line)
     scanner.position += 1
     if scanner.peek():
         raise source.error(f"more follows the end of the list; {_ONE_OBJECT}, one on each line", scanner.line)

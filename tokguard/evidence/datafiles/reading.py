@@ -19,7 +19,7 @@ from datasets import Features
 from tokguard.evidence.datafiles import store
 from tokguard.evidence.datafiles.arrow_types import Unfit
 from tokguard.evidence.datafiles.names import Names
-from tokguard.evidence.datafiles.source import FORMATS, DataError, Source, as_windows_1252, identify
+from tokguard.evidence.datafiles.source import DataError, Source, as_windows_1252, identify
 from tokguard.evidence.datafiles.trial import DataFile, Trial, renamed_only
 from tokguard.evidence.datafiles.whole_datasets import could_be_hub_name, read_whole
 from tokguard.upstream import loading
@@ -105,7 +105,7 @@ def _whole(name: str, folder: Path, names: Names, limit: int | None, split: str 
 
 def _same_parquet(sources: list[Source], folder: Path, names: Names, limit: int | None) -> Data | None:
     """Parquet files of one schema are copied as they are, which is also what `load_dataset` does."""
-    if any(source.format != "parquet" or source.packed or FORMATS.get(source.suffix) == "json" for source in sources):
+    if any(source.format != "parquet" or source.packed or source.oddities for source in sources):
         return None
     schemas = []
     for source in sources:

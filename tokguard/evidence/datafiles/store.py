@@ -19,7 +19,7 @@ from tokguard.evidence.datafiles import arrow_types
 from tokguard.evidence.datafiles.csv_rows import csv_rows
 from tokguard.evidence.datafiles.json_rows import json_rows
 from tokguard.evidence.datafiles.names import Names
-from tokguard.evidence.datafiles.source import Rows, Source
+from tokguard.evidence.datafiles.source import DataError, Rows, Source
 from tokguard.upstream import loading
 
 BATCH_ROWS, _BATCH_SIZE = 1000, 4 * 2**20
@@ -45,7 +45,23 @@ def spool(source: Source, path: Path, names: Names, limit: int | None) -> bool:
                 batch, held = [], 0
         if batch:
             pickle.dump(_columns(source, batch, names, total + held), file)
-        return next(rows, None) is not None
+        return _more(source, rows)
+
+
+def _more(source: Source, rows: Rows) -> bool:
+    """Look as far as the first piece that `datasets` parses, so that a fault there is known as the cause."""
+    seen = 0
+    try:
+        for _, _, size in rows:
+            seen += size + 1
+            if seen > loading.FIRST_CHUNK or source.format == "parquet":
+                break
+    except DataError as error:
+        cause, _, fix = str(error).rpartition("; ")
+        source.oddities[f"beyond the limit, {cause}"] = fix
+        source.off_the_fast_path = source.format == "json"
+        return True
+    return seen > 0
 
 
 def _columns(source: Source, batch: list[dict[str, Any]], names: Names, read: int) -> tuple[int, dict[str, list[Any]]]:
@@ -118,6 +134,7 @@ def parquet_tables(file: Any) -> Iterator[Any]:
             facts = file.metadata.row_group(group)
             fitting = _BATCH_SIZE * facts.num_rows // max(facts.total_byte_size, 1)
             for batch in file.iter_batches(max(1, min(BATCH_ROWS, fitting)), [group], use_threads=False):
+                batch.validate(full=True)
                 yield pa.Table.from_batches([batch])
 
 

@@ -68,7 +68,7 @@ class Trial:
 
     def verdict(self) -> DataFile:
         first, sources, columns = self._first, self._sources, self._columns
-        name = ", ".join(source.name for source in sources)
+        name = _name(sources)
         plain = self._attempt(FORMATS.get(first.suffix, first.format), {}, filtered=False)
         used = [key for key in columns if self._names.meant(key)] if self._names.suffice(columns) else columns
         unused = not plain.spoils(used) and not first.renames
@@ -135,6 +135,8 @@ class Trial:
     def _attempt(self, builder: str, arguments: dict[str, Any], *, filtered: bool) -> _Outcome:
         if any(source.off_the_fast_path and _large(source) for source in self._sources):
             return _Outcome(refused=True)
+        if builder == "json" and "features" not in arguments and loading.never_returns(self._first.types):
+            return _Outcome(refused=True)
         with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
             try:
                 return self._compare(self._load(builder, arguments, filtered, folder))
@@ -179,6 +181,8 @@ class Trial:
         return source.locate(row)
 
     def _likely_cause(self) -> str:
+        if self._cut:
+            return "it may lie beyond the limit; check the whole file to find it"
         if len(self._sources) > 1:
             return "the files differ in their columns or types, and datasets takes both from the first file"
         if self._first.format == "csv":
@@ -193,8 +197,14 @@ class Trial:
 
 def renamed_only(sources: list[Source]) -> DataFile:
     """The verdict on files that are read correctly, but for the names of their columns."""
-    name, first = ", ".join(source.name for source in sources), sources[0]
-    return DataFile(name, first.format, causes=_header_causes(first), call=_call(sources, {}))
+    first = sources[0]
+    return DataFile(_name(sources), first.format, causes=_header_causes(first), call=_call(sources, {}))
+
+
+def _name(sources: list[Source]) -> str:
+    if len(sources) > 3:
+        return f"{sources[0].name} and {len(sources) - 1} more files"
+    return ", ".join(source.name for source in sources)
 
 
 def _header_causes(source: Source) -> tuple[str, ...]:

@@ -24,15 +24,15 @@ def could_be_hub_name(name: str) -> bool:
 
 def read_whole(name: str, scratch: Path, limit: int | None, split: str | None) -> tuple[Any, bool]:
     """A copy of the rows under `scratch`, so that later steps write no cache files into the user's folder."""
-    local = os.path.isdir(name)
+    local, streaming = os.path.isdir(name), limit is not None
     saved = local and any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json"))
     try:
         if saved:
             loaded = datasets.load_from_disk(name)
         elif local:
-            loaded = datasets.load_dataset(os.path.abspath(name), cache_dir=str(scratch / "cache"))
+            loaded = datasets.load_dataset(os.path.abspath(name), cache_dir=str(scratch / "cache"), streaming=streaming)
         else:
-            loaded = datasets.load_dataset(name, streaming=limit is not None)
+            loaded = datasets.load_dataset(name, streaming=streaming)
         rows = _split(name, loaded, split)
         tables = iter(rows.with_format("arrow").iter(BATCH_ROWS))
         first = next(tables, None)
