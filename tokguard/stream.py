@@ -42,6 +42,14 @@ class StreamDecoder:
         self._clean_up = streaming.CleanUp() if streaming.cleans_up(vocabulary.tokenizer) else None
         self._start()
 
+    def _start(self) -> None:
+        self._cut = b""  # the start of a character, from byte-level tokens
+        self._anchor: list[int] = []  # the last context that had text
+        self._context: list[int] = []  # the ids that new ones are decoded behind
+        self._shown = ""  # the text of the context
+        self._silent: list[int] = []  # ids after the context that have added no text yet
+        self._waiting: list[int] = []  # bytes that the tokenizer would misread until the rest of them comes
+
     def step(self, id: SupportsIndex) -> str:
         """The text that this id settles, which is empty while a character is incomplete."""
         token = index(id)
@@ -79,14 +87,6 @@ class StreamDecoder:
         chunk = self._cut.decode(errors="replace") if vocabulary.byte_level else self._advance(last, final=True)
         self._start()
         return self._clean_up.feed(chunk, final=True) if self._clean_up else chunk
-
-    def _start(self) -> None:
-        self._cut = b""  # the start of a character, from byte-level tokens
-        self._anchor: list[int] = []  # the last context that had text
-        self._context: list[int] = []  # the ids that new ones are decoded behind
-        self._shown = ""  # the text of the context
-        self._silent: list[int] = []  # ids after the context that have added no text yet
-        self._waiting: list[int] = []  # bytes that the tokenizer would misread until the rest of them comes
 
     def _gather(self, token: int) -> str:
         if self._vocabulary.passes_over(token):
