@@ -131,7 +131,8 @@ class StreamDecoder:
 
     def _take(self, ids: list[int], window: list[int], text: str) -> str:
         """What `ids` add to the text of the window that they end."""
-        text = self._settled(window, text)
+        if text != self._shown:  # ByT5 shows nothing of a cut character, so there the last U+FFFD is a literal one
+            text = self._settled(window, text)
         chunk = _beyond(self._shown, text)
         if not chunk:
             self._silent += ids
@@ -144,17 +145,17 @@ class StreamDecoder:
         return chunk
 
     def _move_context(self, ids: list[int], window: list[int]) -> None:
-        text = self._text(ids)
-        if text:
+        text = "" if ids[0] in self._vocabulary.python_specials else self._text(ids)
+        if self._settled(ids, text):
             self._anchor = ids
         else:
-            # Behind ids without text, the tokenizer would treat the next one as the start and strip its space.
+            # Behind these ids, the tokenizer would treat the next one as the start, and strip or add a space.
             if self._anchor and len(window) > 2 * _SHORT_CONTEXT:
                 ids = self._anchor + ids
             else:
                 ids = self._anchor = window[-_LONG_RUN:]
             text = self._text(ids)
-        self._context, self._shown = ids, text
+        self._context, self._shown = ids, self._settled(ids, text)
 
     def _stays_silent(self, ids: list[int]) -> bool:
         """Try `ids` on the end of a long silent run, since decoding all of the run each time would be quadratic."""
@@ -163,7 +164,7 @@ class StreamDecoder:
 
     def _text(self, ids: list[int]) -> str:
         try:
-            return self._settled(ids, self._decode(ids, self._skip))
+            return self._decode(ids, self._skip)
         except Exception:
             return ""
 
@@ -212,6 +213,7 @@ class _Vocabulary:
             added = getattr(tokenizer, "added_tokens_decoder", None)
             self.limit = max(len(tokenizer), max(added or (), default=0) + 1)
             self._id = tokenizer.convert_tokens_to_ids
+        self.python_specials = frozenset(tokenizer.all_special_ids if self._rust is None else ())
         self.high_bytes = self._high_bytes()
         """The byte that each of the tokens <0x80> to <0xFF> stands for."""
         self.needs_care: Container[int] = range(self.limit) if self.rewrites else self.high_bytes
@@ -254,7 +256,7 @@ class _Vocabulary:
             return b"\xf0" if piece.endswith(_REPLACEMENT) and self._id(piece) != token else piece.encode()
 
     def _special(self, token: int) -> bool:
-        return bool(self.decode([token], False)) or (self._rust is None and token in self.tokenizer.all_special_ids)
+        return bool(self.decode([token], False)) or token in self.python_specials
 
     def _in_python(self, ids: list[int], skip: bool) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False)

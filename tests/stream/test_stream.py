@@ -106,6 +106,15 @@ def test_chunks_add_up_to_the_whole_decode(kind, text, skip):
     assert stream(tok, ids, skip_special_tokens=skip) == tok.decode(ids, skip_special_tokens=skip)
 
 
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("piece", ["\ufffd \ufffdé", "<eos>.", "<eos>" * 15 + "x", " " * 45 + "' s"])
+def test_the_text_does_not_depend_on_how_many_tokens_came_before(kind, piece):
+    tok = load(kind)
+    for before in range(8):
+        ids = encode(tok, "a " * before + piece)
+        assert stream(tok, ids) == tok.decode(ids)
+
+
 @pytest.mark.parametrize("kind", ["unigram", "wordpiece", "byte fallback"])
 @given(data=st.data(), skip=st.booleans())
 def test_sequences_that_encoding_never_gives_add_up_too(kind, data, skip):
