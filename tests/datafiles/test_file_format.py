@@ -88,6 +88,7 @@ FAULTY = {
     "windows.jsonl": (LINES.encode("cp1252"), PAIRS, "Windows-1252"),
     "windows.csv": (CSV.encode("cp1252"), PAIRS, "Windows-1252"),
     "semicolons.csv": (SEMICOLONS, PAIRS, "semicolons"),
+    "one-column.csv": ("text\nHello, world\nBye\n", texts("Hello, world", "Bye"), "commas outside quotes"),
     "tabs.csv": (TABS, PAIRS, "tabs"),
     "title.csv": ("Export of May, by Ann\n\n" + CSV, PAIRS, "title"),
     "padded-title.csv": ("Messages,\n" + CSV, PAIRS, "title"),

@@ -60,6 +60,7 @@ REFUSED = [
     ("a.txt", "secret\n", "a line, a paragraph or the whole file"),
     ("a.yaml", "secret\n", "the format is not known"),
     ("a.csv", b"PK\x03\x04", "Excel"),
+    ("a.csv", "q,a\n1,2,3\n4,5,6\n7,8,9\n", "line 2: the row has 3 cells"),
     ("a.csv", "text,n,text\na,1,b\n", "line 1: columns 1 and 3"),
     ("a.csv", 'Title\n\nprompt,completion\n"a\nb",c\nsecret,b,c\na,b\n', "line 6: the row has 3 cells and the header"),
     ("a.csv", "prompt,completion\na,b\nsecret\n", "line 3: the row has 1 cell and"),

@@ -30,9 +30,6 @@ def csv_rows(source: Source, names: Names) -> Rows:
     usual_limit = csv.field_size_limit(MAX_ROW)
     try:
         layout = _layout(source, names)
-        if layout.separator != ",":
-            source.oddities[f"its cells are separated by {_SEPARATORS[layout.separator]}"] = "save it with commas"
-            source.arguments["sep"] = layout.separator
         if layout.spaced:
             source.oddities["a space follows each separator"] = "remove those spaces"
             source.arguments["skipinitialspace"] = True
@@ -52,6 +49,12 @@ def _rows(source: Source, layout: _Layout) -> Rows:
         raise source.error(f"columns {repeated[0]} and {repeated[1]} of the header share a name; rename one", line)
     source.types.update(dict.fromkeys(columns, pa.null()))
     width = len(columns)
+    if layout.separator != ",":
+        source.arguments["sep"] = layout.separator
+        if width == 1:
+            source.oddities["its one column has commas outside quotes"] = "put that text in double quotes"
+        else:
+            source.oddities[f"its cells are separated by {_SEPARATORS[layout.separator]}"] = "save it with commas"
     named = max((position + 1 for position, name in enumerate(header) if name), default=0)
     for cells, line, size in records:
         if not cells:
@@ -117,20 +120,20 @@ def _layout(source: Source, names: Names) -> _Layout:
         records = list(islice(csv.reader(sample, delimiter=separator), _SAMPLE_ROWS))
         filled = [sum(bool(cell.strip()) for cell in cells) for cells in records]
         for position, header in enumerate(records[:_TITLE_ROWS]):
-            if not filled[position] or not _title(filled[:position], filled[position]):
+            known = any(names.meant(name.strip(' "')) or names.meant(name) for name in header)
+            if not filled[position] or not _title(filled[:position], filled[position] if known else 2):
                 continue
             below = [cells for cells in records[position + 1 :] if any(cells)]
             spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
             spaced = spaced and any(cell.startswith(' "') for cells in [header, *below] for cell in cells)
             fitting = [len(cells) >= filled[position] and not any(cells[len(header) :]) for cells in below]
             share = sum(fitting) / len(fitting) if fitting else float(not any(filled[:position]))
-            known = any(names.meant(name.strip(' "')) or names.meant(name) for name in header)
             unsplit = len(header) == 1 and any(mark in header[0] for mark in _SEPARATORS)
-            score = (known, not unsplit, share >= 0.5, filled[position] > 1, round(share, 1), separator == usual)
+            score = (known, not unsplit, share > 0.7, filled[position] > 1, round(share, 1), separator == usual)
             scores[_Layout(separator, position, spaced)] = (*score, -position)
     return max(scores, key=scores.__getitem__)
 
 
-def _title(filled: list[int], header: int) -> bool:
-    """Whether records with so many filled cells can be a title: narrower than the header, or above a blank line."""
-    return not filled or not filled[-1] or all(count < max(header, 2) for count in filled)
+def _title(filled: list[int], width: int) -> bool:
+    """Whether records with so many filled cells can be a title: narrower than `width`, or above a blank line."""
+    return not filled or not filled[-1] or all(count < max(width, 2) for count in filled)

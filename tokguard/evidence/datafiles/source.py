@@ -146,7 +146,7 @@ def as_windows_1252(failed: Source) -> Source:
             unicode = unicode or not runs
             foreign = foreign or bool(re.search("[\udc81\udc8d\udc8f\udc90\udc9d]", line))
             strays += sum(map(len, runs))
-            in_runs += sum(len(run) for run in runs if len(run) > 2)
+            in_runs += sum(len(run) for run in runs if len(run) > 3)
     # Western words have an accent here and there. Cyrillic, Greek and CJK code pages give whole words of high bytes.
     if foreign or in_runs > strays / 2:
         raise source.error("the text is neither UTF-8 nor Windows-1252; save the file as UTF-8", first)
