@@ -1,1 +1,22 @@
-"""The command line."""
+"""The `tokguard` command."""
+
+import typer
+
+from tokguard.cli.check import check
+from tokguard.cli.diff import diff
+from tokguard.cli.explain import explain
+from tokguard.cli.fix import fix
+
+app = typer.Typer(
+    help="Find and repair the tokenizer faults that silently ruin a fine-tune.",
+    epilog="Exit codes: 0 no errors, 1 errors (with --strict, warnings too), 2 the command could not run.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (check, fix, diff, explain):
+    app.command()(command)
+
+
+def main() -> None:
+    app(prog_name="tokguard")

@@ -23,6 +23,7 @@ _VOCABULARY = re.compile(
 MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 64
 
+FIX = "run `tokguard fix` on the folder"
 RESTORE = "restore the file from a backup, or save the folder again"
 _KEY = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
 _PIPELINE_KEYS = {"truncation", "padding", "added_tokens"}
@@ -92,7 +93,7 @@ class Files:
         content = require_content(name, self.read(name))
         if encoding := marked_encoding(content):
             cause = "starts with a byte order mark" if encoding == "utf-8-sig" else "is not UTF-8 but UTF-16"
-            raise Unreadable(name, f"{cause}, which transformers does not expect", "run `tokguard fix` on the folder")
+            raise Unreadable(name, f"{cause}, which transformers does not expect", FIX)
         try:
             return content.decode()
         except UnicodeDecodeError as error:

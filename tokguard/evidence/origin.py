@@ -52,7 +52,7 @@ def locate(given: str | os.PathLike[str]) -> Path:
     try:
         if had_bars:
             disable_progress_bars()
-        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
+        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES, ignore_patterns="checkpoint-*"))
     except Exception as error:  # Each version of the client, and of its HTTP library, has its own errors.
         if cached := on_this_machine(name):
             return cached

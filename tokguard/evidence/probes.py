@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,8 @@ UNUSUAL = (
 )
 PLAIN = (*EVERYDAY, *UNUSUAL)
 PAIR = ("A first text.", "And a second.")
+REFUSED = [-1]
+"""Stands for the ids of a text on which the tokenizer raises."""
 _TOKENS_IN_A_PROBE = 12
 
 
@@ -72,12 +74,23 @@ def beside(tokenizer: Any, *, leave_out: Iterable[str | None] = ()) -> list[str]
     ]
 
 
-def encode(tokenizer: Any, texts: Sequence[str], *, special: bool = True) -> list[list[int]]:
-    return [encode_one(tokenizer, text, special=special) for text in texts]
+def encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    return [encode_one(tokenizer, text, special=True) for text in texts]
 
 
 def encode_one(tokenizer: Any, text: str, *, special: bool = False) -> list[int]:
-    return list(tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
+    return _or_refused(lambda text: tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"], text)
+
+
+def encode_with_file(rust: Any, texts: Sequence[str]) -> list[list[int]]:
+    return [_or_refused(lambda text: rust.encode(text).ids, text) for text in texts]
+
+
+def _or_refused(encoder: Callable[[str], Iterable[int]], text: str) -> list[int]:
+    try:
+        return [int(index) for index in encoder(text)]
+    except Exception:  # Above all a vocabulary without <unk>, on text that it does not cover.
+        return list(REFUSED)
 
 
 def require_repeatable(tokenizer: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -59,14 +59,16 @@ class RoundTrip:
     @cached_property
     def batch_differences(self) -> list[probes.Difference]:
         probes.require_repeatable(self._tokenizer)
-        together = self._tokenizer(list(probes.PLAIN), add_special_tokens=False, verbose=False)["input_ids"]
-        return probes.differences(probes.PLAIN, map(self._ids, probes.PLAIN), map(list, together))
+        texts = self._encodable(probes.PLAIN)
+        together = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        return probes.differences(texts, map(self._ids, texts), map(list, together))
 
     @cached_property
     def token_differences(self) -> list[probes.Difference]:
         """Where looking up the result of `tokenize` gives other ids than a call."""
-        by_tokens = (self._tokenizer.convert_tokens_to_ids(self._tokenizer.tokenize(text)) for text in probes.PLAIN)
-        return probes.differences(probes.PLAIN, map(self._ids, probes.PLAIN), by_tokens)
+        texts = self._encodable(probes.PLAIN)
+        by_tokens = (self._tokenizer.convert_tokens_to_ids(self._tokenizer.tokenize(text)) for text in texts)
+        return probes.differences(texts, map(self._ids, texts), by_tokens)
 
     @cached_property
     def stream_changes(self) -> list[Change]:
@@ -76,7 +78,7 @@ class RoundTrip:
         from tokguard.stream import StreamDecoder
 
         rust, found = backend(self._tokenizer), []
-        for ids in map(self._ids, (*probes.PLAIN, *probes.beside(self._tokenizer)[:8])):
+        for ids in map(self._ids, self._encodable([*probes.PLAIN, *probes.beside(self._tokenizer)[:8]])):
             whole = self._decode(ids) if rust is None else rust.decode(ids, skip_special_tokens=False)
             if "\ufffd" in whole:  # Not valid text, which is round-trip's subject.
                 continue
@@ -98,6 +100,9 @@ class RoundTrip:
             self._encoded[text] = probes.encode_one(self._tokenizer, text)
         return self._encoded[text]
 
+    def _encodable(self, texts: Sequence[str]) -> list[str]:
+        return [text for text in texts if self._ids(text) != probes.REFUSED]
+
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=self.cleans_up)
 
@@ -109,6 +114,8 @@ class RoundTrip:
         return self._tokenizer.convert_tokens_to_ids("<0xF0>") not in (None, unknown)
 
     def _change(self, text: str, *, spaces: bool) -> Change | None:
+        if self._ids(text) == probes.REFUSED:
+            return Change(text, "the tokenizer raises on this text")
         try:
             change = Change(text, self._decode(self._ids(text)))
         except Exception as error:  # A tokenizer written in Python may raise anything.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,7 @@ def reload(files: Files, *, like: Any = None, trust_remote_code: bool = False) -
     with files.on_disk() as path:
         try:
             tokenizer = load(path, like=like, trust_remote_code=trust_remote_code)
-            probes.encode(tokenizer, [probes.WORDS])
+            tokenizer.decode(tokenizer("", verbose=False)["input_ids"])
             return tokenizer
         except (KeyboardInterrupt, SystemExit):
             raise
@@ -68,13 +69,14 @@ class Expected:
         self.tokenizer, self.seal = tokenizer, Seal.of(tokenizer, template=template)
         self._outputs = _outputs(tokenizer)
 
-    def mismatches(self, files: Files, *, trust_remote_code: bool = False) -> list[Mismatch]:
+    def reloaded_from(self, files: Files) -> list[Mismatch]:
         try:
-            tokenizer = reload(files, like=self.tokenizer, trust_remote_code=trust_remote_code)
-            found = self.seal.mismatches(tokenizer, served(files))
+            return self.mismatches(reload(files, like=self.tokenizer), served(files))
         except Unreadable as error:
             return [Mismatch(str(error))]
-        if found:
+
+    def mismatches(self, tokenizer: Any, rust: Any = None) -> list[Mismatch]:
+        if found := self.seal.mismatches(tokenizer, rust):
             return found
         outputs = _outputs(tokenizer)
         keys = sorted(k for k in {*outputs, *self._outputs} if outputs.get(k) != self._outputs.get(k))
@@ -82,10 +84,10 @@ class Expected:
 
 
 def _outputs(tokenizer: Any) -> dict[str, Any]:
-    try:
-        return dict(tokenizer(*probes.PAIR, verbose=False))
-    except Exception:  # Not every tokenizer takes a pair.
-        return dict(tokenizer(probes.PAIR[0], verbose=False))
+    for texts in (probes.PAIR, probes.PAIR[:1], ("",)):
+        with suppress(Exception):  # Not every tokenizer takes a pair, or covers these words.
+            return dict(tokenizer(*texts, verbose=False))
+    return {}
 
 
 def as_ids(value: Any) -> list[int]:

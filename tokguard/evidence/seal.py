@@ -69,7 +69,7 @@ class Seal(_Stored):
         texts = [*probes.EVERYDAY, *probes.beside(tokenizer), *probes.UNUSUAL]
         return cls(
             format=FORMAT,
-            versions=_versions(),
+            versions=installed_versions(),
             special_tokens=probes.roles(tokenizer),
             stop_ids=[],
             template_sha256=template_hash(template or tokenizer.chat_template),
@@ -113,12 +113,8 @@ class Seal(_Stored):
     def flags(self) -> FlagTable:
         return {token.content: frozenset(token.flags) for token in self.added_tokens}
 
-    @property
-    def texts(self) -> list[str]:
-        return [probe.text for probe in self.probes]
-
     def mismatches(self, tokenizer: Any, rust: Any = None) -> list[Mismatch]:
-        """How `tokenizer`, and the tokenizer.json in `rust`, depart from the record. What they add is no mismatch."""
+        """How `tokenizer`, and the tokenizer.json in `rust`, depart from the record."""
         found = [*self.other_tokens(tokenizer)]
         if self.template_sha256 and (template := template_hash(tokenizer.chat_template)) != self.template_sha256:
             found.append(Mismatch("the chat template is another one" if template else "the chat template is gone"))
@@ -126,9 +122,8 @@ class Seal(_Stored):
             found.append(Mismatch("AutoTokenizer gives other ids", example))
         elif rust is not None:
             rust.encode_special_tokens = tokenizer.split_special_tokens
-            compared = self._untouched_by_new_tokens(tokenizer)
-            texts, ids = [probe.text for probe in compared], [probe.ids for probe in compared]
-            if differences := probes.differences(texts, ids, (rust.encode(text).ids for text in texts)):
+            texts, ids = [probe.text for probe in self.probes], [probe.ids for probe in self.probes]
+            if differences := probes.differences(texts, ids, probes.encode_with_file(rust, texts)):
                 found.append(Mismatch("tokenizer.json gives other ids", differences[0]))
         return found
 
@@ -151,19 +146,12 @@ class Seal(_Stored):
 
     def other_ids(self, tokenizer: Any, *, leave_out: Sequence[str] = ()) -> probes.Difference | None:
         """The first probe that `tokenizer` encodes differently, of those without a token in `leave_out`."""
-        for probe in self._untouched_by_new_tokens(tokenizer):
-            if any(token in probe.text for token in leave_out):
+        for probe in self.probes:
+            if any(token.casefold() in probe.text.casefold() for token in leave_out):
                 continue
             if (ids := probes.encode_one(tokenizer, probe.text, special=True)) != probe.ids:
                 return probes.Difference(probe.text, probe.ids, ids)
         return None
-
-    def _untouched_by_new_tokens(self, tokenizer: Any) -> list[Probe]:
-        """A token that was added since the record may turn up in a probe. One that was named in it is no addition."""
-        added = tokenizer.added_tokens_decoder.items()
-        new = {t.content.casefold() for i, t in added if i >= self.vocabulary.size}
-        new -= {token.casefold() for token in self.special_tokens.values()}
-        return [probe for probe in self.probes if not any(token in probe.text.casefold() for token in new)]
 
 
 def template_hash(template: Any) -> str | None:
@@ -188,7 +176,7 @@ def _vocabulary_hash(tokenizer: Any, size: int) -> str:
     return hashlib.sha256(json.dumps(tokens, default=repr).encode()).hexdigest()
 
 
-def _versions() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
     found = {}
     for package in ("tokguard", "transformers", "tokenizers"):
         try:

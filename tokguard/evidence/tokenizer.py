@@ -65,7 +65,8 @@ class SpecialTokens:
             # Others reach the model by id, so it does not matter how their text would be encoded.
             as_text = text in rendered or (self._causal and role == "the EOS token")
             if index is None or (as_text and index not in ids):
-                yield Split(role, text, tokenizer.convert_ids_to_tokens(ids), index is not None)
+                pieces = [] if ids == probes.REFUSED else tokenizer.convert_ids_to_tokens(ids)
+                yield Split(role, text, pieces, index is not None)
 
 
 def token_id(tokenizer: Any, text: str) -> int | None:
@@ -115,10 +116,9 @@ class Pipeline:
         if self._rust is None or self._tokenizer.split_special_tokens:
             return []
         probes.require_repeatable(self._tokenizer)
-        beside = probes.beside(self._tokenizer)
-        if self._origin:
-            stored = {token.content for token in self._rust.get_added_tokens_decoder().values()}
-            beside = probes.beside(self._tokenizer, leave_out=set(self._tokenizer.get_added_vocab()) - stored)
+        stored = {token.content for token in self._rust.get_added_tokens_decoder().values()}
+        added_since = {*self._tokenizer.get_added_vocab(), *self._tokenizer.all_special_tokens} - stored
+        beside = probes.beside(self._tokenizer, leave_out=added_since if self._origin else ())
         found = self._against_file(self._tokenizer, [*probes.EVERYDAY, *beside, *probes.UNUSUAL])
         if self._origin and any(entry.text not in probes.UNUSUAL for entry in found):
             fresh = self._origin.tokenizer
@@ -130,4 +130,4 @@ class Pipeline:
         return all(entry.text in probes.UNUSUAL for entry in self.differences)
 
     def _against_file(self, tokenizer: Any, texts: list[str]) -> list[probes.Difference]:
-        return probes.differences(texts, (self._rust.encode(t).ids for t in texts), probes.encode(tokenizer, texts))
+        return probes.differences(texts, probes.encode_with_file(self._rust, texts), probes.encode(tokenizer, texts))

@@ -8,11 +8,12 @@ from typing import Any
 
 from tokguard.config import GuardConfig
 from tokguard.evidence.files import Files
+from tokguard.evidence.flags import gained, stored_flags
 from tokguard.evidence.saved import Expected, Reloaded, SavedForm
 from tokguard.evidence.seal import Seal
 from tokguard.guard.judge import judge, rules_on
 from tokguard.guard.tokenizer import repairs, stand_in, with_repairs
-from tokguard.repair import search
+from tokguard.repair import edits, search
 from tokguard.report import Report
 from tokguard.upstream.tokenizer import text_tokenizer, undisturbed
 
@@ -41,16 +42,18 @@ def verify(processing_class: Any, files: Files, config: GuardConfig, where: str 
     with stand_in(text_tokenizer(processing_class)) as twin:
         expected = Expected(twin, getattr(processing_class, "chat_template", None))
         allowed = [rule for rule in SAVE_RULES if repairs(config, rule)]
+        if repairs(config, "token-flags"):  # Left by an earlier save, or spoiled just before this one.
+            files = files.edited(edits.without_flags(files, gained(stored_flags(files), expected.seal.flags)))
         # The routine repairs come first, so that a sound save is reloaded only once.
         best = search.tidied(files, twin, allowed)
-        found = left = expected.mismatches(best)
+        found = left = expected.reloaded_from(best)
         if found and best.edits != files.edits:
             plain = search.tidied(files, twin, [rule for rule in allowed if rule != "not-portable"])
-            if plain.edits != best.edits and not expected.mismatches(plain):
+            if plain.edits != best.edits and not expected.reloaded_from(plain):
                 best, found, left = plain, [], []
         if found and "reload-mismatch" in allowed:
             candidates = (search.tidied(c, twin, allowed) for c in search.toward(files, expected.seal, twin))
-            if mended := search.first_that(lambda candidate: not expected.mismatches(candidate), candidates, best):
+            if mended := search.first_that(lambda candidate: not expected.reloaded_from(candidate), candidates, best):
                 best, left = mended, []
         before = judge(config, SavedForm(files, twin), Reloaded("live", found), where=where)
         after = judge(config, SavedForm(best, twin), Reloaded("live", left), where=where)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokguard.evidence.files import GENERATION, SETTINGS, TOKEN_MAP, TOKENIZER, Edits, Files, marked_encoding
 from tokguard.evidence.flags import FlagTable, token_entries
-from tokguard.upstream.portability import Obstacle
+from tokguard.upstream.portability import Obstacle, without
 
 
 def as_json(value: Any) -> bytes:
@@ -52,8 +52,7 @@ def without_truncation(files: Files) -> Edits:
 
 
 def without_obstacles(files: Files, obstacles: Sequence[Obstacle]) -> Edits:
-    keys = {key: value for obstacle in obstacles for key, value in obstacle.settings.items()}
-    return with_keys(files, SETTINGS, keys, [key for obstacle in obstacles for key in obstacle.dropped])
+    return {SETTINGS: as_json(without(files.json(SETTINGS), obstacles))} if obstacles else {}
 
 
 def with_roles(files: Files, roles: Mapping[str, str]) -> Edits:

@@ -9,7 +9,8 @@ from tokguard.catalogue import Problem, Scale, also, rule
 from tokguard.report import Severity
 
 if TYPE_CHECKING:
-    from tokguard.evidence.checkpoint import BaseComparison, Embeddings, StopIds
+    from tokguard.evidence.checkpoint import Embeddings, Resave, StopIds
+    from tokguard.evidence.comparison import BaseComparison
     from tokguard.evidence.damage import Damage
     from tokguard.evidence.saved import AdapterStops, Reloaded, SavedForm, WriteFailure
     from tokguard.evidence.seal import Mismatch
@@ -46,7 +47,7 @@ def reload_mismatch(reloaded: Reloaded) -> Iterator[Problem]:
 
     A save is reloaded through `AutoTokenizer` and through `tokenizers`, and compared with the live tokenizer: ids,
     every output key, special tokens, vocabulary and chat template. Later, a folder is compared with its seal, which
-    shows whether a merge or other library versions changed it. Tokens that were added since are no mismatch.
+    shows whether a merge or other library versions changed it.
     A guarded save repairs this where it can, and `tokguard fix` restores a sealed folder.
     """
     message, advice = {
@@ -66,6 +67,18 @@ def reload_mismatch(reloaded: Reloaded) -> Iterator[Problem]:
     if reloaded.mismatches:
         versions = [("sealed with", reloaded.versions)] if reloaded.versions else []
         yield Problem(message, advice, details=[*_lines(reloaded.mismatches, reloaded.against, "now"), *versions])
+
+
+@also("reload-mismatch")
+def plain_save_would_change_ids(resave: Resave) -> Iterator[Problem]:
+    if change := resave.change:
+        yield Problem(
+            "loading this tokenizer and calling save_pretrained changes its ids",
+            "save it with tokguard.save_tokenizer(tokenizer, path)",
+            details=change.lines("here", "saved again"),
+            cause=f"save_pretrained forgets {', '.join(resave.forgotten)}",
+            at_most=Severity.NOTE,
+        )
 
 
 @rule("baked-truncation", Scale.WARNING)

@@ -45,7 +45,10 @@ def unsafe_flags(flags: Flags) -> Iterator[Problem]:
         if flags.reference:
             cause, advice = f"{flags.reference.name} has the same", "name a token in repair_tokens to switch them off"
         else:
-            cause, advice = "some models ship that way", "to be sure, compare with the base model (--base, or base=)"
+            cause, advice = (
+                "some models ship that way",
+                "to be sure, name the base model (--base, or `base` in the configuration)",
+            )
         yield Problem(f"{_listed(shipped)}, which is left alone", advice, cause=cause, at_most=Severity.NOTE)
 
 

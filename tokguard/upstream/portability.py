@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +21,7 @@ FAST_IN_4 = frozenset(
 ADDS_BOS_IN_4 = {"CodeLlama": True, "Cohere": True, "GPTNeoX": False, "Gemma": True, "Llama": True}
 # These ignore tokenizer.json, and convert the SentencePiece model, whenever add_prefix_space is set.
 _CONVERT_IN_4 = ("Llama", "T5", "MT5")
+_KEPT_BY_GENERIC = ("model_input_names", "padding_side", "truncation_side")
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,7 @@ class Obstacle:
 
 def as_generic(tokenizer: Any) -> dict[str, Any]:
     """The keys that load `tokenizer.json` as it is, with the same outputs as `tokenizer`."""
-    kept = ("model_input_names", "padding_side", "truncation_side")
-    return {"tokenizer_class": GENERIC_CLASS} | {key: getattr(tokenizer, key) for key in kept}
+    return {"tokenizer_class": GENERIC_CLASS} | {key: getattr(tokenizer, key) for key in _KEPT_BY_GENERIC}
 
 
 def obstacles(settings: Mapping[str, Any], tokenizer: Any, *, has_slow_vocabulary: bool) -> list[Obstacle]:
@@ -60,6 +59,27 @@ def obstacles(settings: Mapping[str, Any], tokenizer: Any, *, has_slow_vocabular
     return found
 
 
+def without(settings: Mapping[str, Any], found: Sequence[Obstacle]) -> dict[str, Any]:
+    dropped = {key for obstacle in found for key in obstacle.dropped}
+    kept = {key: value for key, value in settings.items() if key not in dropped}
+    return kept | {key: value for obstacle in found for key, value in obstacle.settings.items()}
+
+
+def as_version_5_loads(rust: Any, settings: Mapping[str, Any]) -> Any:
+    """A stand-in for a tokenizer that the installed transformers 4 cannot load, to find the obstacles with."""
+    from transformers import PreTrainedTokenizerFast
+
+    given = {key: settings[key] for key in _KEPT_BY_GENERIC if key in settings}
+    defaults = {"model_input_names": ["input_ids", "attention_mask"], "add_prefix_space": _adds_a_space(rust)}
+    return PreTrainedTokenizerFast(tokenizer_object=rust, **defaults | given)
+
+
+def _adds_a_space(rust: Any) -> bool | None:
+    """None unless the pre-tokenizer is the one kind that transformers 4 overrules."""
+    splitter = rust.pre_tokenizer
+    return splitter.add_prefix_space if type(splitter).__name__ == "ByteLevel" else None
+
+
 def _other_defaults(settings: Mapping[str, Any], tokenizer: Any, family: str) -> list[Obstacle]:
     found = []
     if family in ADDS_BOS_IN_4:
@@ -70,9 +90,7 @@ def _other_defaults(settings: Mapping[str, Any], tokenizer: Any, family: str) ->
         for key, default in (("add_bos_token", ADDS_BOS_IN_4[family]), ("add_eos_token", False)):
             if settings.get(key, default) != adds[key]:
                 found.append(Obstacle(f"it would assume {key}={not adds[key]}", {key: adds[key]}))
-    splitter = backend(tokenizer).pre_tokenizer
-    if type(splitter).__name__ == "ByteLevel":
-        spaced = json.loads(splitter.__getstate__())["add_prefix_space"]
-        if bool(settings.get("add_prefix_space")) != spaced:
-            found.append(Obstacle(f"it would assume add_prefix_space={not spaced}", {"add_prefix_space": spaced}))
+    spaced = _adds_a_space(backend(tokenizer))
+    if spaced is not None and bool(settings.get("add_prefix_space")) != spaced:
+        found.append(Obstacle(f"it would assume add_prefix_space={not spaced}", {"add_prefix_space": spaced}))
     return found

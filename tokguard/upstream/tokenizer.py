@@ -116,7 +116,7 @@ def unsaved_settings(tokenizer: Any) -> dict[str, Any]:
 
 
 def loaded_files(tokenizer: Any) -> list[Path]:
-    """The vocabulary files that the tokenizer remembers. They tell the revision and subfolder, which its name does not."""
+    """The vocabulary files that the tokenizer remembers. Unlike its name, they tell the revision and subfolder."""
     values = [getattr(tokenizer, "init_kwargs", {}).get(key) for key in getattr(tokenizer, "vocab_files_names", ())]
     return [Path(value) for value in values if isinstance(value, str)]
 

@@ -1,0 +1,6 @@
+"""`python -m tokguard`."""
+
+from tokguard.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""What the commands share: options, output and exit codes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Annotated, NoReturn
+
+import typer
+
+from tokguard import catalogue
+from tokguard.config import GuardConfig
+from tokguard.evidence.files import Unreadable
+from tokguard.render.terminal import console, print_report, printable
+from tokguard.report import Report, problems
+from tokguard.upstream.tokenizer import without_torch
+
+Base = Annotated[
+    str | None,
+    typer.Option(metavar="REF", help="The model it was tuned from, or the sealed adapter it was merged from."),
+]
+Ignore = Annotated[list[str] | None, typer.Option(metavar="RULE", help="Leave out this rule. Can be repeated.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run tokenizer code that comes with it.")]
+
+
+def give_up(reason: str) -> NoReturn:
+    console().print(f"tokguard: {printable(reason)}")
+    raise typer.Exit(2)
+
+
+def known_rule(name: str) -> catalogue.Rule:
+    if name not in catalogue.rules():
+        give_up(catalogue.unknown("rule", name, catalogue.rules()))
+    return catalogue.rules()[name]
+
+
+def configuration(ignore: list[str] | None) -> GuardConfig:
+    names = [name.strip() for given in ignore or () for name in given.split(",")]
+    return GuardConfig(ignore=tuple(known_rule(name).name for name in names))
+
+
+@contextmanager
+def running(*, needs_torch: bool) -> Iterator[None]:
+    """Turn whatever keeps a command from running into one line and exit code 2."""
+    try:
+        with nullcontext() if needs_torch else without_torch():
+            yield
+    except typer.Exit:
+        raise
+    except Unreadable as error:
+        give_up(f"{error}; {error.help}")
+    except Exception as error:
+        if os.environ.get("TOKGUARD_DEBUG") == "1":
+            raise
+        give_up(f"{type(error).__name__}: {error} (TOKGUARD_DEBUG=1 shows the traceback)")
+
+
+def conclude(report: Report, *, as_json: bool, strict: bool) -> NoReturn:
+    if as_json:
+        typer.echo(report.to_json())
+    else:
+        print_report(report, out=console(stderr=False))
+    raise typer.Exit(int(bool(problems(report)) if strict else not report.ok))

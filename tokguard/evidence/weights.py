@@ -1,0 +1,75 @@
+"""The shapes in safetensors headers. No weights are read."""
+
+from __future__ import annotations
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokguard.evidence.files import Files, Unreadable, regular_file, require_content
+
+_INDEX = "model.safetensors.index.json"
+_MAX_HEADER = 100_000_000  # The format's own limit.
+_INPUT = re.compile(
+    r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared|backbone\.embeddings)"
+    r"(\.(modules_to_save|base_layer))?(\.default)?\.weight$"
+)
+
+
+class Weights:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+
+    @property
+    def damage(self) -> list[Unreadable]:
+        return self._read[1]
+
+    @property
+    def embedding(self) -> tuple[str, int] | None:
+        """The file with the input embedding, and its rows. Of several embeddings, the largest is the one for text."""
+        return max(self._read[0], key=lambda entry: entry[1], default=None)
+
+    @cached_property
+    def _read(self) -> tuple[list[tuple[str, int]], list[Unreadable]]:
+        found, damage = [], []
+        names = {name for name in self._files.names if name.endswith(".safetensors")}
+        try:
+            # A copy that leaves out all weights on purpose is not damaged.
+            names |= self._shards() if names else set()
+        except Unreadable as error:
+            damage.append(error)
+        for name in sorted(names):
+            try:
+                shapes = _shapes(self._files.path / name)
+                found += [(name, shape[0]) for key, shape in shapes.items() if len(shape) == 2 and _INPUT.search(key)]
+            except Unreadable as error:
+                damage.append(error)
+        return found, damage
+
+    def _shards(self) -> set[str]:
+        shards = self._files.json(_INDEX).get("weight_map", {})
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise Unreadable(_INDEX, "has a weight_map that does not map weights to file names")
+        return {name for name in shards.values() if Path(name).name == name}
+
+
+def _shapes(path: Path) -> dict[str, list[int]]:
+    cut = Unreadable(path.name, "is cut off, or is not a safetensors file")
+    try:
+        size = regular_file(path).stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(require_content(path.name, file.read(64))[:8], "little")
+            if length > min(size - 8, _MAX_HEADER):
+                raise cut
+            file.seek(8)
+            tensors: dict[str, Any] = json.loads(file.read(length))
+        tensors.pop("__metadata__", None)
+        if 8 + length + max((tensor["data_offsets"][1] for tensor in tensors.values()), default=0) > size:
+            raise cut
+        return {key: [int(side) for side in tensor["shape"]] for key, tensor in tensors.items()}
+    except OSError as error:
+        raise Unreadable(path.name, f"cannot be read: {error.strerror}", "check the file's permissions") from error
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise cut from error

@@ -1,0 +1,204 @@
+"""Checking and repairing saved folders."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from tokguard import catalogue
+from tokguard.config import GuardConfig, as_config
+from tokguard.evidence.checkpoint import Checkpoint, Embeddings, Resave, StopIds
+from tokguard.evidence.comparison import BaseComparison
+from tokguard.evidence.damage import Damage
+from tokguard.evidence.files import SETTINGS, TOKENIZER, Files, Unreadable
+from tokguard.evidence.flags import Flags
+from tokguard.evidence.origin import locate
+from tokguard.evidence.roundtrip import RoundTrip
+from tokguard.evidence.saved import Reloaded, SavedForm, WriteFailure
+from tokguard.evidence.tokenizer import Pipeline, SpecialTokens
+from tokguard.guard.judge import judge, rules_on, shielded, skip
+from tokguard.guard.tokenizer import repairs, with_repairs
+from tokguard.repair import changes, writing
+from tokguard.repair.folder import FolderRepair
+from tokguard.report import Finding, Report, merged
+from tokguard.upstream.tokenizer import undisturbed
+
+Location = str | os.PathLike[str]
+
+_NEED_A_TOKENIZER = (
+    Flags,
+    SpecialTokens,
+    RoundTrip,
+    Pipeline,
+    Reloaded,
+    SavedForm,
+    BaseComparison,
+    Embeddings,
+    StopIds,
+)
+_CHANGES_IDS = (
+    "this repair changes ids: a model that was trained with the old files has not seen text tokenized this way"
+)
+
+
+def check_checkpoint(
+    path: Location, base: Location | None = None, config: GuardConfig | None = None, *, trust_remote_code: bool = False
+) -> Report:
+    """Check a folder, each checkpoint in a run's output folder, or a model on the Hub. Nothing is changed.
+
+    `base` is the model that it was tuned from, or the sealed adapter that it was merged from.
+    """
+    settings = as_config(config)
+    return _for_each(path, base, settings, trust_remote_code, lambda one, reference: _judge(one, reference, settings))
+
+
+def fix_checkpoint(
+    path: Location,
+    base: Location | None = None,
+    config: GuardConfig | None = None,
+    *,
+    dry_run: bool = False,
+    force: bool = False,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Repair a folder in place, and keep the originals in a subfolder. The report's summary lists each change.
+
+    `force` allows repairs that change ids although no seal says which ids are right.
+    """
+    settings = as_config(config)
+
+    def fix(checkpoint: Checkpoint, reference: Checkpoint | None) -> Report:
+        return _fix(checkpoint, reference, settings, dry_run=dry_run, force=force)
+
+    return _for_each(Path(path), base, settings, trust_remote_code, fix)
+
+
+def _for_each(
+    path: Location,
+    base: Location | None,
+    config: GuardConfig,
+    trust_remote_code: bool,
+    action: Callable[[Checkpoint, Checkpoint | None], Report],
+) -> Report:
+    name, base = os.fspath(path), base or config.base
+    with undisturbed():
+        try:
+            root = locate(path)
+            folders = _folders_in(root) if os.path.isdir(name) else [root]
+            reference = _open_base(base, trust_remote_code) if base else None
+        except Unreadable as error:
+            return merged([judge(config, Damage([error])), Report(checked=[name])])
+        reports = {}
+        for folder in folders:
+            report = reports[name if folder == root else folder.name] = Report()
+            with shielded(report, "checkpoint-unreadable", *rules_on(*_NEED_A_TOKENIZER)):
+                opened = Checkpoint(Files(folder), name, trust_remote_code=trust_remote_code, base=reference)
+                reports[name if folder == root else folder.name] = action(opened, reference or _implied_base(opened))
+    return merged([*reports.values(), Report(checked=[name])]) if folders == [root] else _of_a_run(name, reports)
+
+
+def _folders_in(root: Path) -> list[Path]:
+    """`root`, or the saves in it if it is a run's output folder."""
+    own = Files(root)
+    inner = [root / name for name in own.names if name != writing.ORIGINALS and not name.startswith(".")]
+    steps = [folder for folder in inner if re.fullmatch(r"checkpoint-\d+", folder.name) and os.path.isdir(folder)]
+    if own.tokenizer_files and not steps:
+        return [root]
+    saves = [f for f in inner if f not in steps and any(os.path.exists(f / name) for name in (SETTINGS, TOKENIZER))]
+    steps.sort(key=lambda folder: int(folder.name.partition("-")[2]))
+    return [*steps, *saves, *[root] * bool(own.tokenizer_files)] or [root]
+
+
+def _open_base(base: Location, trust_remote_code: bool) -> Checkpoint:
+    opened = Checkpoint(Files(locate(base)), os.fspath(base), trust_remote_code=trust_remote_code)
+    if opened.tokenizer is None:
+        error = opened.damage.serious[0]
+        raise Unreadable(f"the base {opened.name}", f"cannot be used: {error}", error.help)
+    return opened
+
+
+def _implied_base(checkpoint: Checkpoint) -> Checkpoint | None:
+    """The tokenizer of an adapter's base model, unless a seal outranks it."""
+    if checkpoint.tokenizer is None or checkpoint.seal or checkpoint.base_files is None:
+        return None
+    base = Checkpoint(checkpoint.base_files, "the adapter's base model")
+    # That model may carry the seal of an earlier run, which says nothing about this one.
+    base.seal = None
+    return base if base.tokenizer is not None else None
+
+
+def _judge(checkpoint: Checkpoint, base: Checkpoint | None, config: GuardConfig) -> Report:
+    if (tokenizer := checkpoint.tokenizer) is None:
+        return merged([judge(config, checkpoint.damage), skip("the tokenizer does not load", *_NEED_A_TOKENIZER)])
+    report = Report()
+    evidence: list[object] = [
+        checkpoint.damage,
+        checkpoint.flags(base, config.repair_tokens),
+        SpecialTokens(tokenizer, causal=checkpoint.is_causal, template=checkpoint.template),
+        RoundTrip(tokenizer),
+        Pipeline(tokenizer, checkpoint.rust),
+        SavedForm(checkpoint.files, tokenizer),
+        Resave(checkpoint),
+        Embeddings(checkpoint),
+        StopIds(checkpoint, base),
+        checkpoint.against_seal,
+    ]
+    if checkpoint.seal:
+        report.summary += [] if checkpoint.against_seal.mismatches else ["the seal holds"]
+    elif base:
+        evidence.append(BaseComparison(checkpoint, base))
+    else:
+        report = skip("there is no seal, and no --base to compare with", BaseComparison)
+    return merged([judge(config, *evidence), report])
+
+
+def _fix(checkpoint: Checkpoint, base: Checkpoint | None, config: GuardConfig, *, dry_run: bool, force: bool) -> Report:
+    folder, before, done = checkpoint.files.path, _judge(checkpoint, base, config), []
+    try:
+        if writing.interrupted(folder) and config.repair and not dry_run:
+            writing.finish(folder)
+            checkpoint, done = checkpoint.reopened(Files(folder)), ["finished a repair that was interrupted"]
+        repair = FolderRepair(checkpoint, base, [rule for rule in catalogue.rules() if repairs(config, rule)], force)
+        repair.run(config.repair_tokens)
+        files = repair.result.files
+        if not files.edits and not done:
+            return Report(before.findings, before.skipped, summary=["nothing to change"])
+        done += changes.describe(files)
+        report = before if dry_run else with_repairs(before, _judge(repair.result, base, config))
+        if not dry_run:
+            writing.write(folder, files.edits, keep_originals=True)
+    except OSError as error:
+        return merged([judge(config, WriteFailure(error)), before])
+    if dry_run:
+        done = [*(f"would change {line}" for line in done), "nothing was written"]
+    elif (folder / writing.ORIGINALS).is_dir():
+        done.append(f"the originals are in {writing.ORIGINALS}/")
+    findings = [_with_caution(finding) if finding.rule in repair.change_ids else finding for finding in report.findings]
+    return Report(findings, report.skipped, summary=done)
+
+
+def _with_caution(finding: Finding) -> Finding:
+    if finding.severity == "note" and not finding.fixed:
+        return finding
+    return replace(finding, details=(*finding.details, ("caution", _CHANGES_IDS)))
+
+
+def _of_a_run(name: str, reports: dict[str, Report]) -> Report:
+    """A finding or line that several folders share is given once, with all their names."""
+    findings, lines = defaultdict(list), defaultdict(list)
+    for folder, report in reports.items():
+        for finding in report.findings:
+            findings[finding].append(folder)
+        for line in report.summary:
+            lines[line].append(folder)
+    combined = Report(
+        [replace(finding, where=", ".join(folders)) for finding, folders in findings.items()],
+        [entry for report in reports.values() for entry in report.skipped],
+        [f"{len(reports)} save{'s' * (len(reports) > 1)} in {name}"],
+        [f"{line} ({', '.join(folders)})" for line, folders in lines.items()],
+    )
+    return merged([combined])
