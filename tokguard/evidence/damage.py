@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
@@ -25,6 +26,7 @@ from tokguard.evidence.files import (
 from tokguard.evidence.flags import token_entries
 from tokguard.upstream.tokenizer import FLAGS, compile_template
 
+_TRAINER_SPEC = 2
 _SWITCH = (bool | None, "true or false")
 _TEXT = (str | None, "a string")
 _IDS = (int | list[int] | None, "an id or a list of ids")
@@ -170,11 +172,18 @@ def _require_sentencepiece(name: str, content: bytes) -> None:
     from sentencepiece import SentencePieceProcessor
 
     # The same name is used for tiktoken's format, which is plain ASCII.
-    if name.endswith((".model", ".spm")) and not content[:4096].isascii():
-        try:
-            SentencePieceProcessor(model_proto=content)
-        except Exception as error:  # Its type depends on the version.
-            raise Unreadable(name, "is cut off, or is not a SentencePiece model") from error
+    if not name.endswith((".model", ".spm")) or content[:4096].isascii():
+        return
+    cut = Unreadable(name, "is cut off, or is not a SentencePiece model")
+    try:
+        SentencePieceProcessor(model_proto=content)
+    except Exception as error:  # Its type depends on the version.
+        raise cut from error
+    # Cut between two pieces, it still loads. The trainer's settings come after the last piece.
+    fields = import_module("google.protobuf.unknown_fields").UnknownFieldSet
+    message = import_module("google.protobuf.empty_pb2").Empty.FromString(content)
+    if not any(field.field_number == _TRAINER_SPEC for field in fields(message)):
+        raise cut
 
 
 def _shown(value: Any) -> str:

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tokguard.evidence import probes
 from tokguard.evidence.files import SEAL, Files, Unreadable
 from tokguard.evidence.flags import FlagTable, live_flags
+from tokguard.evidence.probes import Difference
 from tokguard.evidence.tokenizer import token_id
 from tokguard.upstream.tokenizer import backend
 
@@ -46,7 +47,7 @@ class Mismatch:
     """One way in which a tokenizer is not the recorded one."""
 
     what: str
-    example: probes.Difference | None = None
+    example: Difference | None = None
 
 
 class Seal(_Stored):
@@ -144,13 +145,13 @@ class Seal(_Stored):
         elif _vocabulary_hash(tokenizer, self.vocabulary.size) != self.vocabulary.sha256:
             yield Mismatch("some ids stand for other tokens")
 
-    def other_ids(self, tokenizer: Any, *, leave_out: Sequence[str] = ()) -> probes.Difference | None:
+    def other_ids(self, tokenizer: Any, *, leave_out: Sequence[str] = ()) -> Difference | None:
         """The first probe that `tokenizer` encodes differently, of those without a token in `leave_out`."""
         for probe in self.probes:
             if any(token.casefold() in probe.text.casefold() for token in leave_out):
                 continue
             if (ids := probes.encode_one(tokenizer, probe.text, special=True)) != probe.ids:
-                return probes.Difference(probe.text, probe.ids, ids)
+                return Difference(probe.text, probe.ids, ids)
         return None
 
 
