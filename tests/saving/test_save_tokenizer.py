@@ -52,6 +52,7 @@ def test_unsafe_flags_are_not_saved():
 
 
 @version_5
+@folders.needs_sentencepiece
 def test_a_forgotten_setting_is_put_back_and_the_class_stays():
     tok = kit.tokenizer(kit.MISTRAL, legacy=True)
     assert kit.finding(save_tokenizer(tok, "plain", GuardConfig(repair=False)), "reload-mismatch").severity == "error"
@@ -141,6 +142,7 @@ print(json.dumps(result))
 @pytest.mark.slow
 @version_5
 @pytest.mark.skipif(not os.environ.get("TOKGUARD_OLD_PYTHON"), reason="TOKGUARD_OLD_PYTHON names no transformers 4")
+@folders.needs_sentencepiece
 def test_saves_load_on_transformers_4_with_the_same_ids_and_their_seal_holds():
     toks = {name.rpartition("/")[2]: kit.tokenizer(name) for name in (kit.CHAT, kit.T5, kit.BERT, kit.ROBERTA)}
     toks["mistral"] = kit.tokenizer(kit.MISTRAL)

@@ -99,6 +99,7 @@ def test_rows_are_not_read_when_the_flags_are_safe():
 
 
 @kit.needs("transformers", (5, 0), "the saved forms of version 5")
+@folders.needs_sentencepiece
 def test_the_callback_alone_notes_what_it_cannot_reach_and_prepares_what_it_can():
     guard, findings = started(tok := kit.tokenizer(kit.MISTRAL, legacy=True), reaches_every_save=False)
     (note,) = [finding for finding in findings if not finding.fixed]

@@ -13,7 +13,9 @@ from tokguard import check_tokenizer
 import kit
 
 
-@pytest.mark.parametrize("name", [kit.CHAT, kit.GPT2, kit.T5, kit.BERT, kit.MISTRAL])
+@pytest.mark.parametrize(
+    "name", [kit.CHAT, kit.GPT2, kit.T5, kit.BERT, pytest.param(kit.MISTRAL, marks=folders.needs_sentencepiece)]
+)
 def test_real_tokenizers_raise_no_alarm(name):
     report = check_tokenizer(kit.tokenizer(name))
     assert not kit.alarms(report)

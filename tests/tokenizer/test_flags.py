@@ -37,7 +37,10 @@ def test_a_flag_that_the_files_have_off_is_found_and_repaired(flag):
     assert not fix_tokenizer(tok).findings
 
 
-@pytest.mark.parametrize(("build", "token"), [(sentencepiece, "</s>"), (pure_python, "<extra_id_0>")])
+@pytest.mark.parametrize(
+    ("build", "token"),
+    [pytest.param(sentencepiece, "</s>", marks=folders.needs_sentencepiece), (pure_python, "<extra_id_0>")],
+)
 def test_python_backends_are_repaired_too(build, token):
     tok, text = build(), f"a {token}\nb"
     sound = tok(text)["input_ids"]

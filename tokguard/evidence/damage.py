@@ -171,8 +171,8 @@ def _require_compiles(name: str, source: str) -> None:
 def _require_sentencepiece(name: str, content: bytes) -> None:
     from sentencepiece import SentencePieceProcessor
 
-    # The same name is used for tiktoken's format, which is plain ASCII.
-    if not name.endswith((".model", ".spm")) or content[:4096].isascii():
+    # The same name is used for tiktoken's format, which is lines of plain ASCII.
+    if not name.endswith((".model", ".spm")) or (content.isascii() and not content.startswith(b"\n")):
         return
     cut = Unreadable(name, "is cut off, or is not a SentencePiece model")
     try:

@@ -30,7 +30,8 @@ def reload(files: Files, *, like: Any = None, trust_remote_code: bool = False) -
                 advice = "read that code, and if you trust it pass --trust-remote-code"
                 raise Unreadable(SETTINGS, "asks to run code from the folder (auto_map)", advice) from error
             cause = " ".join(str(error).replace(str(path), str(files.path)).split())[:200]
-            loaded = ", ".join(name for name in files.tokenizer_files if name not in files.templates)
+            read = [*files.tokenizer_files, *({MODEL} & {*files.names})]
+            loaded = ", ".join(name for name in read if name not in files.templates)
             raise Unreadable(f"the tokenizer in {loaded}", f"does not load: {type(error).__name__}: {cause}") from error
 
 
