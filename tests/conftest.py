@@ -2,6 +2,7 @@ import os
 
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
     AXOLOTL_DO_NOT_TRACK="1",
     WANDB_MODE="disabled",
     TOKENIZERS_PARALLELISM="false",

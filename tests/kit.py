@@ -31,6 +31,10 @@ def needs(package, least, feature):
 @functools.cache
 def mistral_folder():
     """Mistral's SentencePiece model, from its makers' package, laid out as a tokenizer folder. Do not write to it."""
+    try:
+        importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+    except Exception as error:
+        pytest.skip(f"this stack's protobuf cannot read SentencePiece models ({type(error).__name__})")
     folder = Path(_SCRATCH.name, "mistral")
     folder.mkdir()
     package = Path(importlib.util.find_spec("mistral_common").origin).parent

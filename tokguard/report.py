@@ -136,18 +136,23 @@ def merged(reports: Iterable[Report]) -> Report:
 
 
 def _stored_finding(entry: dict[str, Any]) -> Finding:
-    pairs = {key: tuple(map(tuple, entry[key])) for key in ("details", "excerpts")}
-    return Finding(**entry | pairs | {"severity": Severity(entry["severity"]), "rows": tuple(entry["rows"])})
+    restored: dict[str, Any] = {key: tuple(map(tuple, entry[key])) for key in ("details", "excerpts")}
+    restored.update(severity=Severity(entry["severity"]), rows=tuple(entry["rows"]))
+    return Finding(**entry | restored)
 
 
 class GuardError(ValueError):
     """A stage found errors. `report` holds all of its findings."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report | str) -> None:
+        if isinstance(report, str):  # torch rebuilds a dataloader worker's exception from its text.
+            self.report = Report()
+            super().__init__(report)
+            return
         self.report = report
         errors = report._open(Severity.ERROR)
         count = f"{len(errors)} error{'s' * (len(errors) != 1)}"
         super().__init__("\n".join([f"tokguard found {count}", *map(str, errors)]))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.report,)
+        return type(self), (self.report if self.report.findings else str(self),)

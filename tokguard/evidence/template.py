@@ -22,20 +22,27 @@ class Terminator:
 
 
 class Template:
-    """A tokenizer's chat template, or the `source` that a trainer uses in its place."""
+    """The chat template of a tokenizer or a processor, or the `source` that a trainer uses in its place."""
 
-    def __init__(self, tokenizer: Any, source: str | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, processing_class: Any, source: str | None = None) -> None:
+        self.has_processor = hasattr(processing_class, "tokenizer") and not hasattr(processing_class, "get_vocab")
+        self.tokenizer = processing_class.tokenizer if self.has_processor else processing_class
         self.source = source
+        self._owner = processing_class
+
+    @property
+    def text(self) -> str:
+        """The Jinja source; of all templates, if there are several by name."""
+        return str(self.source or getattr(self._owner, "chat_template", None) or "")
 
     @property
     def exists(self) -> bool:
-        return bool(self.source or getattr(self.tokenizer, "chat_template", None))
+        return bool(self.text)
 
-    def render(self, messages: list[Message], **options: Any) -> str:
+    def render(self, messages: list[Any], **options: Any) -> str:
         """Raises whatever the template raises."""
         options = {"chat_template": self.source} | options
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        return self._owner.apply_chat_template(messages, tokenize=False, **options)
 
     def render_turns(self, *contents: str, **options: Any) -> str | None:
         """Alternating user and assistant turns, in a form that the template keeps. None if it keeps neither."""
@@ -63,10 +70,24 @@ class Template:
         return self.render_turns(_QUESTION, add_generation_prompt=True)
 
     @cached_property
+    def after_answer(self) -> str:
+        """All that the template writes after the last answer."""
+        return (self.render_turns(_QUESTION, _ANSWER) or "").rpartition(_ANSWER)[2]
+
+    @cached_property
+    def after_tool_call(self) -> str:
+        call = {"type": "function", "function": {"name": "probe", "arguments": {"value": _ANSWER}}}
+        turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        try:
+            _, found, tail = self.render(turns).rpartition(_ANSWER)
+        except Exception:  # A template may raise anything.
+            return ""
+        return tail if found else ""
+
+    @cached_property
     def terminator(self) -> Terminator | None:
         """The first marker after the last answer. None if the template writes none."""
-        text = self.render_turns(_QUESTION, _ANSWER)
-        tail = text.rpartition(_ANSWER)[2] if text else ""
+        tail = self.after_answer
         known = {token.content for token in self.tokenizer.added_tokens_decoder.values()} | {self.tokenizer.eos_token}
         found = [
             (tail.index(token), -len(token), token) for token in known if token and token.strip() and token in tail
@@ -77,7 +98,7 @@ class Template:
         if not found:
             return None
         marker = min(found)[2]
-        if marker in known and (index := self.tokenizer.convert_tokens_to_ids(marker)) is not None:
-            if self.tokenizer.convert_ids_to_tokens(index) == marker:
-                return Terminator(marker, (index,))
+        index = self.tokenizer.convert_tokens_to_ids(marker) if marker in known else None
+        if index is not None and self.tokenizer.convert_ids_to_tokens(index) == marker:
+            return Terminator(marker, (index,))
         return Terminator(marker, tuple(self.tokenizer.encode(marker, add_special_tokens=False)))

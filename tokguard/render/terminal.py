@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.text import Text
@@ -33,10 +34,17 @@ def printable(text: str) -> str:
 def print_report(report: Report, *, seconds: float | None = None, out: Console | None = None) -> None:
     """Print the findings. If the report says what was checked, close with the verdict, summary and skipped rules."""
     out = out or console()
-    for finding in report.findings:
+    print_findings(report.findings, out)
+    if report.checked:
+        print_verdict(report, seconds, out)
+
+
+def print_findings(findings: Iterable[Finding], out: Console) -> None:
+    for finding in findings:
         out.print(_finding(finding))
-    if not report.checked:
-        return
+
+
+def print_verdict(report: Report, seconds: float | None, out: Console) -> None:
     out.print(Text.assemble(("tokguard: ", "bold"), printable(verdict(report, seconds))))
     for line in report.summary:
         out.print(Text(f"  {printable(line)}"))

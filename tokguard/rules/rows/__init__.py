@@ -1,5 +1,5 @@
-"""Rules about raw rows."""
+"""Rules about rows, before they are tokenized or by what tokenizing makes of them."""
 
-from tokguard.rules.rows import files
+from tokguard.rules.rows import content, files
 
-__all__ = ["files"]
+__all__ = ["content", "files"]

@@ -1,0 +1,64 @@
+"""The rows that a fact holds for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from tokguard.catalogue import Problem
+from tokguard.evidence.table import Positions
+from tokguard.report import ROWS_NAMED
+
+_Key = TypeVar("_Key", bound=Hashable)
+NO_ROWS: Positions = np.zeros(0, dtype=np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Hits:
+    positions: Positions
+    total: int
+    excerpts: tuple[tuple[str, str], ...] = ()
+    numbered: bool = True
+    """False for packed rows, whose positions would mean nothing to the user."""
+    details: tuple[tuple[str, str], ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def problem(self, message: str, *, help: str, **more: Any) -> Problem:
+        rows = self.positions[:ROWS_NAMED].tolist() if self.numbered else []
+        return Problem(message, help, rows, len(self), self.total, details=self.details, excerpts=self.excerpts, **more)
+
+
+class Marks(Generic[_Key]):
+    """Row numbers by what is true of them, collected batch by batch and rank by rank."""
+
+    def __init__(self, parts: Iterable[Marks[_Key]] = ()) -> None:
+        self._arrays: dict[_Key, list[Positions]] = defaultdict(list)
+        self._singles: dict[_Key, list[int]] = defaultdict(list)
+        for part in parts:
+            for key in part.kinds():
+                self.add(key, part[key])
+
+    def add(self, key: _Key, positions: Positions | int) -> None:
+        if isinstance(positions, int):
+            self._singles[key].append(positions)
+        elif len(positions):
+            self._arrays[key].append(positions)
+
+    def kinds(self) -> list[_Key]:
+        return sorted({*self._arrays, *self._singles}, key=repr)
+
+    def __getitem__(self, key: _Key) -> Positions:
+        """Sorted. A packed row stands once for each of its sequences."""
+        singles = np.array(self._singles.get(key, ()), dtype=np.int64)
+        return np.sort(np.concatenate([singles, *self._arrays.get(key, ())]))
+
+
+def clipped(value: object, width: int = 100) -> str:
+    text = value if isinstance(value, str) else repr(value)
+    return text if len(text) <= width else f"{text[: width - 3]}..."

@@ -1,0 +1,128 @@
+"""The model, against the tokenizer and the rows."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from tokguard.evidence import Unavailable
+from tokguard.evidence.hits import NO_ROWS, Hits
+from tokguard.evidence.markers import ABSENT, Markers
+from tokguard.evidence.sequences import SequenceScan
+from tokguard.evidence.untrained import Untrained, find_untrained
+from tokguard.upstream import sft, weights
+
+
+def stop_ids(source: Any) -> set[int]:
+    """Of a generation config or a model config."""
+    ids = getattr(source, "eos_token_id", None)
+    return set(ids) if isinstance(ids, list | tuple) else set() if ids is None else {int(ids)}
+
+
+def live_stop_ids(model: Any) -> set[int]:
+    base = weights.base_model(model)
+    return stop_ids(getattr(base, "generation_config", None) or getattr(base, "config", None))
+
+
+def task_of(model: Any, args: Any) -> str | None:
+    """What the run is, if it is not one that teaches a causal model the next token."""
+    if sft.is_other_trl_trainer(args):
+        return "a preference or reward run"
+    base = weights.base_model(model)
+    if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
+        return "a seq2seq run"
+    names = " ".join(kind.__name__ for kind in type(base).__mro__)
+    if "ForMaskedLM" in names:
+        return "a masked LM run"
+    if "Classification" in names:
+        return "a classification run"
+    causal = sft.is_sft(args) or "ForCausalLM" in names or "GenerationMixin" in names
+    return None if causal else "a run on a model that generates no text"
+
+
+class Bounds:
+    """How many tokens the model has rows for."""
+
+    def __init__(self, model: Any, *, known: bool = True) -> None:
+        self.model, self.known = weights.base_model(model), known
+
+    @cached_property
+    def size(self) -> int:
+        layer = self.model.get_input_embeddings() if self.known else None
+        if layer is None or not (size := weights.row_count(layer)):
+            raise Unavailable("the size of the embedding is unknown")
+        return size
+
+
+class RowsAndBounds:
+    """One dataset against the embedding."""
+
+    def __init__(self, sequences: SequenceScan, bounds: Bounds) -> None:
+        self.sequences, self.bounds = sequences, bounds
+
+    @cached_property
+    def beyond(self) -> Hits:
+        measures, size = self.sequences.measures, self.bounds.size
+        if measures.highest < size and measures.lowest >= 0:
+            return self.sequences.hits(NO_ROWS)
+        return self.sequences.hits(self.sequences.rows_with(lambda ids: (ids >= size) | (ids < 0)))
+
+    @property
+    def example(self) -> str:
+        measures = self.sequences.measures
+        index = measures.lowest if measures.lowest < 0 else measures.highest
+        name = self.sequences.markers.added.get(index)
+        return f"{name} (id {index:,})" if name else f"id {index:,}"
+
+
+class ModelFacts:
+    """The model against the training set. `no_weights` says why its weights are not the real ones."""
+
+    def __init__(self, model: Any, sequences: SequenceScan, bounds: Bounds, no_weights: str | None = None) -> None:
+        self.model, self.sequences, self.bounds, self.no_weights = model, sequences, bounds, no_weights
+        self.markers: Markers = sequences.markers
+
+    @cached_property
+    def specials_beyond(self) -> list[str]:
+        """Those that the run uses or that the user added. Some models ship a spare one without a row."""
+        markers, shipped = self.markers, weights.shipped_tokens(self.markers.tokenizer)
+        used = (markers.bos, markers.eos, markers.pad, markers.terminator)
+        return [
+            token.content
+            for index, token in markers.tokenizer.added_tokens_decoder.items()
+            if index >= self.bounds.size and (index in used or (token.special and token.content not in shipped))
+            if not self.sequences.holds(index)
+        ]
+
+    @cached_property
+    def untrained(self) -> list[Untrained]:
+        if self.no_weights:
+            raise Unavailable(self.no_weights)
+        return find_untrained(self.model, self.sequences)
+
+    @property
+    def embedding_names(self) -> list[str]:
+        base = weights.base_model(self.model)
+        names = {layer: name.rpartition(".")[2] for name, layer in base.named_modules()}
+        return [
+            names.get(base.get_input_embeddings(), "embed_tokens"),
+            names.get(base.get_output_embeddings(), "lm_head"),
+        ]
+
+    def rows_with(self, tokens: list[Untrained]) -> Hits:
+        wanted = [token.id for token in tokens]
+        return self.sequences.hits(self.sequences.rows_with(lambda ids: sum(ids == index for index in wanted) > 0))
+
+    @cached_property
+    def ending(self) -> int:
+        """The token that the rows teach the model to end an answer with."""
+        markers = self.markers
+        if markers.terminator != ABSENT and self.sequences.holds(markers.terminator, as_target=True):
+            return markers.terminator
+        return markers.eos if self.sequences.holds(markers.eos, as_target=True) else ABSENT
+
+    @cached_property
+    def stops_live(self) -> set[int]:
+        if not self.bounds.known:
+            raise Unavailable("the model's stop ids are unknown")
+        return live_stop_ids(self.model) | ({self.markers.eos} if sft.aligns_stop_ids() else set())

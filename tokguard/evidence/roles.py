@@ -1,0 +1,27 @@
+"""What a message's role was meant to be."""
+
+from __future__ import annotations
+
+import difflib
+from functools import lru_cache
+
+STANDARD = ("system", "user", "assistant", "tool")
+_ALIASES = {
+    "user": ("human", "prompter", "question", "instruction"),
+    "assistant": ("gpt", "chatgpt", "model", "bot", "chatbot", "ai", "answer", "response"),
+    "system": ("developer",),
+    "tool": ("function", "observation", "ipython", "environment", "function_response"),
+}
+_MEANT = {role: role for role in STANDARD} | {alias: role for role, names in _ALIASES.items() for alias in names}
+
+
+def meant_role(role: object) -> str | None:
+    """One of STANDARD, for its other names, letter cases and typos too. None for a role of the user's own."""
+    return _meant(role) if isinstance(role, str) else None
+
+
+@lru_cache(maxsize=1024)
+def _meant(role: str) -> str | None:
+    name = role.strip().lower()
+    nearest = difflib.get_close_matches(name, STANDARD, n=1, cutoff=0.85)
+    return _MEANT.get(name) or (nearest[0] if nearest else None)

@@ -1,0 +1,314 @@
+"""The scan of tokenized rows: what reaches the loss, after truncation, packing and the real collator."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tokguard.evidence import Unavailable
+from tokguard.evidence.collation import Collated
+from tokguard.evidence.hits import NO_ROWS, Hits
+from tokguard.evidence.markers import ABSENT, Markers
+from tokguard.evidence.measure import TOKEN_COLUMNS, Cut, Measures, measure, values_of
+from tokguard.evidence.preparation import Preparation
+from tokguard.evidence.rows import RowScan
+from tokguard.evidence.share import Part, Share
+from tokguard.evidence.sieve import lengths_of
+from tokguard.evidence.table import HeldRows, Positions
+from tokguard.evidence.tokens import read_tokens, spelled
+
+COLLATED_SAMPLE = 256
+OUT_OF_SIGHT = "the rows were prepared out of the guard's sight"
+# What a collator can cause or cure.
+_LABEL_MARKS = (
+    *("no-targets", "no-stop", "padding-trained", "double-bos", "double-eos", "no-bos"),
+    *("labels-uneven", "labels-differ", "labels-negative", "mask-ignored", "masked"),
+)
+
+
+class SequenceScan:
+    """`run` must come first."""
+
+    def __init__(self, preparation: Preparation, markers: Markers, raw: RowScan | None = None) -> None:
+        self.rows, self.markers, self.preparation, self.raw = preparation.rows, markers, preparation, raw
+        self.collation = preparation.collation
+        self._columns = [name for name in TOKEN_COLUMNS if name in self.rows.columns]
+        self._measures = Measures()
+
+    def run(self, share: Share) -> None:
+        def scan(part: Part) -> Measures:
+            batches = self.rows.batches(self._columns, part=part) if "input_ids" in self._columns else iter(())
+            tracked = share.track(batches, self.rows.total // part[1])
+            return measure(tracked, self.markers, self.preparation.cut, self.preparation.masks)
+
+        self._measures = Measures.merged(share.divide(self.rows.identity, scan))
+
+    @cached_property
+    def measures(self) -> Measures:
+        """Of all rows; or of a sample, where it is the collator that tokenizes."""
+        return self._measures if "input_ids" in self._columns else self._sample or self._measures
+
+    @property
+    def total(self) -> int:
+        return self.measures.sums["sequences"]
+
+    @property
+    def at_the_loss(self) -> Measures:
+        return self._sample or self._measures
+
+    @property
+    def longest(self) -> int:
+        return int(self.measures.per_sequence("length").max(initial=0))
+
+    @cached_property
+    def telling(self) -> list[int]:
+        """The shortest and the longest row, two between them, and some of each kind of suspect."""
+        rows, lengths = self._measures.per_sequence("row"), self._measures.per_sequence("length")
+        if self.preparation.packed or not len(rows):
+            return self.collation.rows.spread(4)
+        kept = ~np.isin(rows, self.preparation.dropped)
+        rows, lengths = rows[kept], lengths[kept]
+        extremes = [rows[lengths == pick(lengths)].min() for pick in (np.min, np.max)] if len(rows) else []
+        suspects = [at for name in _LABEL_MARKS for at in self._kept(self._measures.marks[name])[:2]]
+        ends = [rows.min(), rows.max()] if len(rows) else []
+        return list(dict.fromkeys(map(int, (*extremes, *ends, *suspects))))
+
+    @cached_property
+    def collated(self) -> list[Collated]:
+        return self.collation.run(self.telling)
+
+    @cached_property
+    def _sample(self) -> Measures | None:
+        """The same measures on collated rows, if the collator changes ids or labels. Then the rows cannot tell."""
+        if all(row.unchanged for row in self.collated):
+            return None
+        spread = np.array(self.collation.rows.spread(COLLATED_SAMPLE))
+        more = spread if self.preparation.packed else self._kept(spread)
+        rows = HeldRows({row.position: row.as_row() for row in self.collation.run([*self.telling, *more.tolist()])})
+        return Measures.merged([measure(rows.batches(rows.columns), self.markers, Cut(), ())])
+
+    def marked(self, name: str, show: str | None = None, *, without: Positions = NO_ROWS) -> Hits:
+        """The rows that reach the loss with this mark, with the start or the end of the first one."""
+        if not self.collated and self.collation.failure and "labels" not in self._columns:
+            raise Unavailable("the collator makes the labels, and it fails")
+        without = np.union1d(without, self.preparation.dropped)
+        own = _except(self._measures.marks[name], without)
+        if self._sample is None or (self.preparation.packed and self.preparation.numbered):
+            return self.hits(own, show)
+        sampled = np.array(sorted(self.collation.results))
+        found = _except(self._sample.marks[name], without)
+        if np.array_equal(found, np.intersect1d(own, sampled)) or not len(found):
+            return self.hits(own if len(found) else NO_ROWS, show)
+        note = ("measured on", f"{len(sampled):,} of {self.rows.total:,} rows, through {self.collation.name}")
+        hits = self.hits(found, show)
+        return Hits(found, len(sampled), hits.excerpts, hits.numbered, (note,) * (len(sampled) < self.rows.total))
+
+    def hits(self, positions: Positions, show: str | None = None) -> Hits:
+        excerpts = (self._excerpt(int(positions[0]), show),) if show and len(positions) else ()
+        return Hits(positions, self.total, excerpts, self.preparation.numbered)
+
+    def changed_by_collator(self, name: str) -> bool:
+        return self._sample is not None and len(_except(self._sample.marks[name], self._measures.marks[name])) > 0
+
+    @cached_property
+    def teaches_answers(self) -> bool:
+        """As opposed to plain documents."""
+        if self.is_chat or (self.raw and "completion" in self.raw.layout.columns):
+            return True
+        return len(self._measures.marks["masked"]) * 2 > self.total
+
+    @cached_property
+    def in_pieces(self) -> bool:
+        """Whether the rows are blocks of one length, cut from a longer text wherever they happen to end."""
+        if self.preparation.pieces or (self.raw and self.raw.layout.kind != "tokens"):
+            return self.preparation.pieces
+        lengths, first, last = map(self.measures.per_sequence, ("length", "first", "last"))
+        full = lengths == self.longest
+        if full.sum() < max(2, min(0.9 * len(lengths), len(lengths) - 1)) or len(self._measures.marks["masked"]):
+            return False
+        # Whole rows from one pattern can have one length too, but they also start or end alike.
+        if _alike(last[full]) or (_alike(first[full]) and first[full][0] != self.markers.bos):
+            return False
+        return self.longest != self.preparation.max_length or not self.teaches_answers or not _alike(first[full])
+
+    @cached_property
+    def truncated(self) -> Positions:
+        """Rows that are cut by max_length, or that stop short at a length limit because they were cut before."""
+        if self.in_pieces:
+            return NO_ROWS
+        cut, measures = self.measures.marks["cut"], self.measures
+        if self.raw and self.raw.layout.kind != "tokens":
+            return cut
+        rows = measures.per_sequence("row")[measures.per_sequence("length") == self.longest]
+        usual_limit = self.longest >= 32 and (self.longest % 8 == 0 or self.longest % 50 == 0)
+        stopless = measures.marks["no-stop"]
+        # A shorter row without a stop token shows that the token is missing for another reason.
+        if self.longest == self.preparation.max_length or (usual_limit and not len(_except(stopless, rows))):
+            limited = np.isin(measures.per_sequence("row"), stopless) & (
+                measures.per_sequence("length") == self.longest
+            )
+            return np.sort(np.concatenate([_except(cut, rows), measures.per_sequence("row")[limited]]))
+        return cut
+
+    @property
+    def limit(self) -> int:
+        """The length at which the truncated rows end."""
+        limit = self.preparation.max_length
+        return limit if limit and (self.longest >= limit or not len(self.truncated)) else self.longest
+
+    @property
+    def dropped(self) -> Hits:
+        if not self.preparation.sees_dropped:
+            raise Unavailable(OUT_OF_SIGHT)
+        return self.hits(self.preparation.dropped, "ends")
+
+    @property
+    def truncated_with_targets(self) -> Hits:
+        others = np.union1d(self.preparation.dropped, self.marked("no-targets").positions)
+        rows = _except(self.truncated, others) if self.preparation.numbered else self.truncated
+        return self.hits(rows, "starts" if self.preparation.cut.keep_end else "ends")
+
+    @property
+    def without_stop(self) -> Hits:
+        if not self.in_pieces:
+            return self.marked("no-stop", "ends", without=NO_ROWS if self.preparation.cut.keep_end else self.truncated)
+        held = [stop for stop in self.markers.stops if self.holds(stop)]
+        if not held or any(self.holds(stop, as_target=True) for stop in held):
+            return self.hits(NO_ROWS)
+        return self.marked("no-stop")
+
+    def ends_in_masked_stop(self, hits: Hits) -> bool:
+        _, ids = next(self.each(hits.positions[:1]))
+        ending = [index for index in ids[-8:].tolist() if index not in self.markers.trailing]
+        return bool(ending) and ending[-1] in self.markers.stops
+
+    @property
+    def is_chat(self) -> bool:
+        conversations = self.raw is not None and self.raw.layout.kind == "conversation"
+        return conversations or any(self.holds(index) for index in self.markers.chat)
+
+    def spell(self, text: str) -> bool:
+        """Whether the first rows hold `text`, in however many tokens."""
+        rows = (ids.tolist() for _, ids in islice(self.each(), 4))
+        size = len(self.markers.tokenizer)
+        return any(text in self.markers.tokenizer.decode([i for i in ids if 0 <= i < size]) for ids in rows)
+
+    @property
+    def masks_anything(self) -> bool:
+        return len(self.at_the_loss.marks["masked"]) > 0
+
+    @property
+    def collator_failure(self) -> tuple[list[int], Exception] | None:
+        _ = self.at_the_loss
+        failure = self.collation.failure
+        return failure and (failure[0] if self.preparation.numbered and not self.preparation.packed else [], failure[1])
+
+    @property
+    def unmasked_by_collator(self) -> Hits:
+        _ = self.at_the_loss
+        found = sorted(at for at, row in self.collation.results.items() if row.unmasked)
+        numbered = self.preparation.numbered and not self.preparation.packed
+        return Hits(np.array(found, dtype=np.int64), len(self.collation.results), numbered=numbered)
+
+    def is_cut(self, hits: Hits) -> bool:
+        return bool(np.isin(hits.positions[:1], self.measures.marks["cut"]).all())
+
+    @cached_property
+    def unknown(self) -> Hits:
+        markers = self.markers
+        if markers.unk in (ABSENT, markers.eos, markers.bos) or not self.holds(markers.unk):
+            return self.hits(NO_ROWS)
+        rows = self.rows_with(lambda ids: ids == markers.unk, inner=markers.unk == markers.pad)
+        if self.raw and self.raw.layout.kind != "tokens" and self.preparation.numbered:
+            written = [at for at, text in self.raw.content(rows).items() if markers.name(markers.unk) in text]
+            rows = _except(rows, np.array(written))
+        elif not self.raw and markers.unk in markers.stops:
+            rows = NO_ROWS
+        return self.hits(rows, "starts")
+
+    @cached_property
+    def collapsed(self) -> Hits:
+        if self.raw is None or not self.preparation.numbered:
+            raise Unavailable(OUT_OF_SIGHT)
+        digests = self.measures.per_sequence("digest")
+        ordered = np.sort(digests)
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        suspects = self._kept(np.unique(self.measures.per_sequence("row")[np.isin(digests, repeated)]))
+        groups: dict[int, list[int]] = defaultdict(list)
+        for position, ids in self.each(suspects) if len(suspects) else ():
+            groups[hash(ids.tobytes())].append(position)
+        twins = [group for group in groups.values() if len(group) > 1]
+        content = self.raw.content(np.array([at for group in twins for at in group], dtype=np.int64)) if twins else {}
+        found = [at for group in twins if len({content[at] for at in group}) > 1 for at in group]
+        return self.hits(np.array(sorted(found), dtype=np.int64), "starts")
+
+    def holds(self, index: int, *, as_target: bool = False) -> bool:
+        table = self.at_the_loss.targets if as_target and self._sample else None
+        table = table if table is not None else self.measures.targets if as_target else self.measures.seen
+        return 0 <= index < len(table) and bool(table[index])
+
+    def each(self, only: Positions | None = None) -> Iterator[tuple[int, Any]]:
+        """Each row's ids, after truncation."""
+        for ids, ends, positions in self._flat(only):
+            for position, row in zip(positions.tolist(), np.split(ids, ends[:-1]), strict=True):
+                yield position, self._window(row)
+
+    def rows_with(self, test: Callable[[Any], Any], *, inner: bool = False) -> Positions:
+        """The rows that hold an id for which `test` is true. With `inner`, runs at either end do not count."""
+        found, cut = [NO_ROWS], self.preparation.cut
+        for ids, ends, positions in self._flat(None):
+            starts, hit = np.append(0, ends[:-1]), test(ids)
+            if cut.limit and cut.keep_end:
+                starts = np.maximum(starts, ends - cut.limit)
+            elif cut.limit:
+                ends = np.minimum(ends, starts + cut.limit)
+            if inner:
+                others = np.append(np.flatnonzero(~hit), len(ids))
+                starts, ends = others[np.searchsorted(others, starts)], others[np.searchsorted(others, ends) - 1]
+            first, after = np.searchsorted(np.flatnonzero(hit), (starts, ends))
+            found.append(positions[after > first])
+        return self._kept(np.sort(np.concatenate(found)))
+
+    def _flat(self, only: Positions | None) -> Iterator[tuple[Any, Any, Positions]]:
+        rows = self.rows
+        if "input_ids" not in self._columns:
+            rows = HeldRows({at: row.as_row() for at, row in self.collation.results.items()})
+        for batch, positions in rows.batches(["input_ids"], only=only):
+            yield values_of(batch.column(0)), np.cumsum(lengths_of(batch.column(0))), positions
+
+    def _window(self, values: Any) -> Any:
+        cut = self.preparation.cut
+        return values[-cut.limit :] if cut.limit and cut.keep_end else values[: cut.limit]
+
+    def _kept(self, positions: Positions) -> Positions:
+        return _except(positions, self.preparation.dropped)
+
+    def _excerpt(self, position: int, show: str) -> tuple[str, str]:
+        collated = (
+            None if self.preparation.packed and self.preparation.numbered else self.collation.results.get(position)
+        )
+        if collated and not collated.unchanged:
+            ids, labels = collated.visible()
+        elif not self.rows.has(position):  # A stream has dropped it.
+            return f"row {position}", "is gone"
+        else:
+            row = self.rows.row(position, self._columns)
+            ids, labels = self._window(row["input_ids"] or []), self._window(row.get("labels") or [])
+        part = slice(-10, None) if show == "ends" else slice(12)
+        text = spelled(read_tokens(self.markers, ids[part], labels[part] if len(labels) == len(ids) else None))
+        more = "..." if len(ids[part]) < len(ids) else ""
+        label = f"row {position} {show}" if self.preparation.numbered else f"one {show}"
+        return label, f"{more} {text}".lstrip() if show == "ends" else f"{text} {more}".rstrip()
+
+
+def _except(positions: Positions, others: Positions) -> Positions:
+    return positions[~np.isin(positions, others)] if len(others) else positions
+
+
+def _alike(values: Any) -> bool:
+    return bool(np.unique(values, return_counts=True)[1].max() >= 0.9 * len(values))

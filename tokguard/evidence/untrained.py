@@ -1,0 +1,129 @@
+"""Tokens in the data whose embedding rows were never trained, and cannot be in this run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tokguard.evidence import Unavailable
+from tokguard.evidence.randomness import same_randomness
+from tokguard.evidence.sequences import SequenceScan
+from tokguard.upstream import weights
+
+LOOKALIKE_COSINE = 0.99
+FEWEST_LOOKALIKES = 3
+CONTEXT = 48
+_SAMPLED_ROWS = 2048
+_CHUNK = 8192
+
+
+@dataclass(frozen=True)
+class Untrained:
+    id: int
+    target: bool
+    """The model is asked to write it, and cannot learn to."""
+    sign: str
+
+
+def find_untrained(model: Any, sequences: SequenceScan) -> list[Untrained]:
+    """Only added tokens are judged: rare words of the vocabulary are no reason to stop a run."""
+    import torch
+
+    base = weights.base_model(model)
+    present = [index for index in sequences.markers.added if sequences.holds(index)]
+    found: dict[int, Untrained] = {}
+    probe = _Probe(base, sequences)
+    for layer, output in ((base.get_output_embeddings(), True), (base.get_input_embeddings(), False)):
+        if layer is None or (trainable := weights.trainable_rows(layer)) is None:
+            continue
+        frozen = [
+            index
+            for index in present
+            if index not in trainable and index not in found and index < (weights.row_count(layer) or 0)
+            if not output or sequences.holds(index, as_target=True)
+        ]
+        if frozen and (reason := weights.unreadable(layer.weight)):
+            raise Unavailable(f"the embedding weights are {reason}")
+        with torch.no_grad():
+            for index, sign in probe.signs(layer.weight, frozen) if frozen else ():
+                found[index] = Untrained(index, sequences.holds(index, as_target=True), sign)
+    return list(found.values())
+
+
+class _Probe:
+    def __init__(self, model: Any, sequences: SequenceScan) -> None:
+        self.model, self.sequences = model, sequences
+        self.cleared: set[tuple[int, int]] = set()
+
+    def signs(self, weight: Any, indices: list[int]) -> Iterator[tuple[int, str]]:
+        import torch
+
+        # Tied layers share their weights, and the verdict.
+        indices = [index for index in indices if (weight.data_ptr(), index) not in self.cleared]
+        self.cleared |= {(weight.data_ptr(), index) for index in indices}
+        if not indices:
+            return
+        rows = weight[indices].float()
+        directions = torch.nn.functional.normalize(rows, dim=1)
+        total, alike, nearest = torch.zeros_like(rows[0]), [], torch.zeros_like(rows[:, 0])
+        for start in range(0, len(weight), _CHUNK):
+            chunk = weight[start : start + _CHUNK].float()
+            total += chunk.sum(dim=0)
+            cosines = (directions @ chunk.T) / chunk.norm(dim=1).clamp(min=1e-30)
+            alike.append(cosines > LOOKALIKE_COSINE)
+            nearest = torch.maximum(nearest, cosines.masked_fill(cosines > 0.9999, 0).amax(dim=1))
+        mean = total / len(weight)
+        usual = (weight[:: len(weight) // _SAMPLED_ROWS + 1].float() - mean).norm(dim=1).median()
+        padding = getattr(self.model.get_input_embeddings(), "padding_idx", None)
+        for index, row, group, closest in zip(indices, rows, torch.cat(alike, dim=1), nearest, strict=True):
+            if row.norm() < usual / 1000:
+                if index != padding:
+                    yield index, "its row is zero"
+            elif (row - mean).norm() < usual / 1000 * (10 if weight.element_size() < 4 else 1):
+                yield index, "its row is the mean that a resize fills in"
+            elif group.sum() > FEWEST_LOOKALIKES:
+                share = self._share(index, group)
+                if share is not None and share < min(0.5, 3 / int(group.sum())):
+                    yield index, f"the model cannot tell it from {int(group.sum()) - 1:,} unused tokens"
+            elif group.sum() == 1 and closest < 0.5 and index >= self._stored_size():
+                yield index, "its row is the noise that a resize fills in"
+
+    def _share(self, index: int, group: Any) -> float | None:
+        """Its part of its look-alikes' probability, where a row holds it. Trained tokens have look-alikes too."""
+        import torch
+
+        if any(
+            map(weights.unreadable, (part for part in self.model.parameters() if part.is_meta or part.numel() == 0))
+        ):
+            raise Unavailable("a forward pass is needed, and the weights are sharded or on the meta device")
+        for _, ids in self.sequences.each(self.sequences.rows_with(lambda ids: ids == index)[:4]):
+            if len(places := np.flatnonzero(ids[1:] == index) + 1):
+                context = torch.tensor(ids[max(places[-1] - CONTEXT, 0) : places[-1]].tolist())
+                logits = self._next_token_logits(context).float()[: len(group)]
+                group = group[: len(logits)].to(logits.device)
+                return float((logits[index] - logits[group].logsumexp(0)).exp())
+        return None
+
+    def _next_token_logits(self, context: Any) -> Any:
+        modes = [(part, part.training) for part in self.model.modules()]
+        self.model.eval()
+        try:
+            with same_randomness():
+                ids = context[None].to(self.model.get_input_embeddings().weight.device)
+                return self.model(input_ids=ids, use_cache=False).logits[0, -1]
+        finally:
+            for part, training in modes:
+                part.training = training
+
+    def _stored_size(self) -> float:
+        """The vocabulary size that the model was loaded with."""
+        from transformers import PretrainedConfig
+
+        try:
+            stored, _ = PretrainedConfig.get_config_dict(self.model.name_or_path, local_files_only=True)
+        except (OSError, ValueError):
+            return float("inf")
+        return (stored.get("text_config") or stored).get("vocab_size", float("inf"))

@@ -1,0 +1,77 @@
+"""The report of one run: ranks agree on it, it is printed once, and it decides whether the run goes on."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tokguard.config import GuardConfig
+from tokguard.guard.ranks import current_share
+from tokguard.render.terminal import console, print_findings, print_verdict
+from tokguard.report import Finding, GuardError, Report, merged, problems
+
+
+class Ledger:
+    def __init__(self, config: GuardConfig) -> None:
+        self.config = config
+        self.report = Report()
+        self.started = False
+        """Step 1 has begun, so no finding may end the run."""
+        self.seconds = 0.0
+        self._printed: set[object] = set()
+        self._late: list[Finding] = []
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds += time.perf_counter() - start
+
+    def conclude(self, stage: Report, *, verdict: bool = False, crash: BaseException | None = None) -> None:
+        """End a stage on all ranks at once. `crash` is an exception that the findings explain."""
+        share = current_share()
+        stage = merged(share.gather(stage))
+        stops = not stage.ok and self.config.on_error == "raise" and (not self.started or crash is not None)
+        self.note(stage, quietly=share.rank != 0)
+        if share.rank == 0 and (verdict or stops) and self.report.checked:
+            print_verdict(self.report, self.seconds, console())
+        if stops:
+            raise GuardError(self.report) from crash
+
+    def note(self, part: Report, *, quietly: bool = False) -> None:
+        """Record what this rank found by itself. What repeats, as it may at each checkpoint, is printed once."""
+        self.report = merged([self.report, part])
+        fresh = {_gist(finding): finding for finding in part.findings if _gist(finding) not in self._printed}
+        self._printed |= fresh.keys()
+        if not quietly:
+            print_findings(fresh.values(), console())
+        if self.started:
+            self._late += [finding for finding in problems(part) if finding not in self._late]
+
+    def forget_problems(self) -> None:
+        """Before a run is checked again, as when a notebook calls `train` once more after a fix."""
+        self.report = Report([finding for finding in self.report.findings if finding.fixed])
+        self._printed = set(map(_gist, self.report.findings))
+
+    def supersede(self, part: Report) -> None:
+        """Record newer counts of the faults in a stream."""
+        newer = {(finding.rule, finding.message, finding.where) for finding in part.findings}
+        for findings in (self.report.findings, self._late):
+            findings[:] = [old for old in findings if (old.rule, old.message, old.where) not in newer]
+        self.note(part, quietly=current_share().rank != 0)
+
+    def repeat_late(self) -> None:
+        """What was found during training has long scrolled away."""
+        late, self._late = list({_gist(finding): finding for finding in self._late}.values()), []
+        if late and current_share().rank == 0:
+            out = console()
+            out.print("tokguard: found during training")
+            print_findings(late, out)
+
+
+def _gist(finding: Finding) -> object:
+    return replace(finding, where=None) if finding.total is None else (finding.rule, finding.message, finding.where)

@@ -1,0 +1,23 @@
+"""The processes of a run."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from tokguard.evidence.share import Share
+from tokguard.render.progress import track
+
+
+def current_share() -> Share:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        return Share(track=track)
+    rank, size = distributed.get_rank(), distributed.get_world_size()
+
+    def gather(value: Any) -> list[Any]:
+        values = [None] * size
+        distributed.all_gather_object(values, value)
+        return values
+
+    return Share(rank, size, gather, track) if rank == 0 else Share(rank, size, gather)

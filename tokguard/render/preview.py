@@ -1,0 +1,134 @@
+"""Rows as they reach the loss, token by token."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from html import escape
+from itertools import groupby
+from numbers import Integral
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from tokguard.evidence.sequences import SequenceScan
+from tokguard.evidence.tokens import Token, read_tokens
+from tokguard.render.terminal import console, printable
+
+LEGEND = "[special]   · space   ↵ newline   → tab"
+STYLE = """
+.tokguard-preview { font: 13px/1.9 ui-monospace, Menlo, Consolas, monospace; }
+.tokguard-preview h3 { font: 600 14px system-ui, sans-serif; margin: 1.2em 0 .4em; }
+.tokguard-preview .t { display: inline-block; line-height: 1.5; margin-right: 2px; padding: 0 2px; border-radius: 3px;
+  white-space: pre; unicode-bidi: isolate; }
+.tokguard-preview .trained { background: rgba(46, 160, 67, .24); border-bottom: 2px solid #2ea043; }
+.tokguard-preview .masked { background: rgba(128, 128, 128, .14); opacity: .75; }
+.tokguard-preview .special { font-weight: 700; outline: 1px solid #a371f7; }
+"""
+_VISIBLE = str.maketrans({" ": "·", "\n": "↵", "\t": "→"})
+_EDGE = 150
+"""A longer run of trained or of masked tokens is shown by this many at each end."""
+
+
+@dataclass(frozen=True)
+class PreviewRow:
+    title: str
+    tokens: Sequence[Token]
+
+    def runs(self) -> Iterator[tuple[bool, list[Token | str]]]:
+        """Stretches of trained and of masked tokens. A string stands for tokens that are left out."""
+        for trained, group in groupby(self.tokens, key=lambda token: token.trained):
+            run = list(group)
+            hidden = len(run) - 2 * _EDGE
+            yield trained, [*run[:_EDGE], f"... {hidden:,} more ...", *run[-_EDGE:]] if hidden > _EDGE else [*run]
+
+
+@dataclass(frozen=True, repr=False)
+class Preview:
+    rows: Sequence[PreviewRow]
+
+    def show(self, out: Console | None = None) -> Preview:
+        """Print it, unless a notebook is about to display it."""
+        out = out or console(stderr=False)
+        if not out.is_jupyter:
+            out.print(self._text(out.width))
+        return self
+
+    def html(self) -> str:
+        parts = [f'<div class="tokguard-preview"><div>{_span("trained", "trained")}{_span("masked", "masked")}']
+        parts.append(f"{_span('special', 'masked special')} {escape(LEGEND.removeprefix('[special]'))}</div>")
+        for row in self.rows:
+            parts.append(f"<h3>{escape(row.title)}</h3><div>")
+            for trained, run in row.runs():
+                kind = "trained" if trained else "masked"
+                for token in run:
+                    if isinstance(token, str):
+                        parts.append(f" {token} ")
+                        continue
+                    parts.append(_span(_visible(token), kind + " special" * token.special, f"id {token.id}, {kind}"))
+                    parts.append("<br>" * token.text.endswith("\n"))
+            parts.append("</div>")
+        return "".join([*parts, "</div>"])
+
+    def _repr_html_(self) -> str:
+        return f"<style>{STYLE}</style>{self.html()}"
+
+    def __str__(self) -> str:
+        return self._text(100).plain
+
+    def __repr__(self) -> str:
+        return f"<Preview of {len(self.rows)} rows>"
+
+    def _text(self, width: int) -> Text:
+        lines = []
+        for row in self.rows:
+            lines.append(Text(row.title, style="bold"))
+            for trained, run in row.runs():
+                colour = "green" if trained else "dim"
+                start = Text(f"  {'trained' if trained else 'masked':<7} |", style=colour)
+                line = start.copy()
+                for token in run:
+                    special = not isinstance(token, str) and token.special
+                    word = token if isinstance(token, str) else f"[{_visible(token)}]" if special else _visible(token)
+                    if line.cell_len + 1 + cell_len(word) > width and line.cell_len > start.cell_len:
+                        lines.append(line)
+                        line = start.copy()
+                    line.append(" ").append(word, style="bold magenta" if special else "")
+                lines.append(line)
+        return Text("\n").join([*lines, Text(LEGEND, style="dim")])
+
+
+def preview_rows(sequences: SequenceScan, rows: int | Iterable[int] | None = None) -> Preview:
+    """With packing, the numbers are those of the packed rows."""
+    total, collation = sequences.collation.rows.total, sequences.collation
+    if rows is None:
+        positions = sequences.telling[:4]
+    else:
+        positions = [int(rows)] if isinstance(rows, Integral) else [int(row) for row in rows]  # type: ignore[union-attr]
+    noun = "packed row" if sequences.preparation.packed else "row"
+    shown = []
+    for position in positions:
+        if not collation.rows.has(position):
+            raise IndexError(f"there is no {noun} {position} among the {total:,} that were checked")
+        if position in sequences.preparation.dropped:
+            shown.append(PreviewRow(f"row {position} is dropped, since nothing in it is trained on", ()))
+            continue
+        if not (collated := collation.run([position])):
+            shown.append(PreviewRow(f"{noun} {position} makes the collator fail", ()))
+            continue
+        ids, labels = collated[0].visible()
+        tokens = read_tokens(sequences.markers, ids, labels)
+        tokens[:1] = [token._replace(trained=False) for token in tokens[:1]]  # Nothing predicts the first token.
+        title = f"{noun} {position}: {len(tokens):,} tokens, {sum(token.trained for token in tokens):,} trained"
+        cut = not sequences.preparation.packed and position in sequences.truncated
+        shown.append(PreviewRow(title + ", truncated" * cut, tokens))
+    return Preview(shown)
+
+
+def _visible(token: Token) -> str:
+    return printable(token.text.translate(_VISIBLE))
+
+
+def _span(text: str, classes: str, title: str = "") -> str:
+    return f'<span class="t {classes}" title="{title}">{escape(text)}</span>'

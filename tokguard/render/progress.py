@@ -1,0 +1,18 @@
+"""Progress, for a scan that takes long enough to be noticed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+DELAY = 1.5
+
+
+def track(batches: Iterator[Any], total: int) -> Iterator[Any]:
+    """Each batch is a pair of rows and their positions."""
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, desc="tokguard: checking", unit=" rows", delay=DELAY, leave=False) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(len(batch[1]))

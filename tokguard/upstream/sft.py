@@ -1,0 +1,122 @@
+"""How TRL's SFTTrainer and the Trainer under it treat rows, in each supported version."""
+
+from __future__ import annotations
+
+import copy
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+MASKS = ("completion_mask", "assistant_masks")
+CONVERSATION_KEYS = ("prompt", "chosen", "rejected", "completion", "messages")
+
+
+def is_sft(args: Any) -> bool:
+    return any(kind.__name__ == "SFTConfig" for kind in type(args).__mro__)
+
+
+def is_other_trl_trainer(args: Any) -> bool:
+    """Preference, reward and reinforcement trainers, whose rows and labels mean something else."""
+    return not is_sft(args) and any(kind.__module__.startswith("trl.") for kind in type(args).__mro__)
+
+
+def skips_preparation(args: Any) -> bool:
+    return bool((getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"))
+
+
+def without_cutting(args: Any) -> Any:
+    """Arguments with which TRL tokenizes and builds labels, but keeps every row whole and in its place."""
+    whole = copy.copy(args)
+    whole.max_length, whole.shuffle_dataset, whole.use_liger_kernel = None, False, False
+    return whole
+
+
+def splits_rows(args: Any) -> bool:
+    """Whether packing carries a long row on in the next sequence. Otherwise it cuts the row."""
+    return args.packing_strategy not in ("bfd", "ffd")
+
+
+def keeps_end(args: Any) -> bool:
+    return getattr(args, "truncation_mode", None) == "keep_end"
+
+
+def packs(args: Any, *, training: bool) -> bool:
+    packing = is_sft(args) and args.packing
+    return bool(packing if training or getattr(args, "eval_packing", None) is None else args.eval_packing)
+
+
+def host_max_length(args: Any) -> int | None:
+    """axolotl keeps its `sequence_len` here."""
+    return getattr(args, "max_seq_length", None)
+
+
+def is_trls_own(function: Any) -> bool:
+    return getattr(function, "__module__", "").startswith("trl.")
+
+
+def training_template(trainer: Any) -> str | None:
+    """The template that TRL swaps in for `assistant_only_loss`."""
+    return getattr(trainer, "chat_template", None)
+
+
+def loaded_tokenizer(trainer: Any) -> Any:
+    """What TRL loaded by itself, if its constructor got that far."""
+    return getattr(trainer, "_tokenizer", None)
+
+
+def real_collator(trainer: Any) -> Callable[..., Any]:
+    """The trainer's collator, behind the step that drops the columns which the model does not take."""
+    return trainer._get_collator_with_removed_columns(trainer.data_collator)
+
+
+def render_options(row: dict[str, Any]) -> dict[str, Any]:
+    """What TRL passes to the template beside the messages."""
+    tools = row.get("tools")
+    return {"tools": (json.loads(tools) if isinstance(tools, str) else tools) or None} | row.get(
+        "chat_template_kwargs", {}
+    )
+
+
+def as_rendered(messages: list[dict[str, Any]], *, processor: bool) -> list[dict[str, Any]]:
+    """The messages as TRL hands them to the template."""
+    trainer = sys.modules.get("trl.trainer.sft_trainer")
+    if drop_nulls := getattr(trainer, "remove_none_values", None):
+        messages = drop_nulls(messages)
+    if processor and (to_parts := getattr(sys.modules.get("trl.data_utils"), "prepare_multimodal_messages", None)):
+        messages = to_parts(messages)
+    return messages
+
+
+def aligns_stop_ids() -> bool:
+    """Whether `Trainer.train` adds the tokenizer's EOS to the model's stop ids."""
+    from transformers import trainer
+
+    return hasattr(trainer, "align_special_tokens") or hasattr(trainer.Trainer, "_align_special_tokens")
+
+
+def set_on_loader(loader: Any, **attributes: Any) -> None:
+    """Change a DataLoader that is already built. torch forbids that for `dataset`, and accelerate wraps the loader."""
+    vars(getattr(loader, "base_dataloader", loader)).update(attributes)
+
+
+@contextmanager
+def barriers_kept_on_error() -> Iterator[None]:
+    """Let an exception leave `main_process_first` without stranding the ranks that wait for their turn."""
+    from accelerate import PartialState
+
+    def goes_first(state: Any, is_main: bool) -> Iterator[None]:
+        if not is_main:
+            state.wait_for_everyone()
+        try:
+            yield
+        finally:
+            if is_main:
+                state.wait_for_everyone()
+
+    original, PartialState._goes_first = PartialState._goes_first, goes_first
+    try:
+        yield
+    finally:
+        PartialState._goes_first = original

@@ -1,0 +1,48 @@
+"""Embedding layers as PEFT, DeepSpeed, FSDP and the quantizers leave them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def base_model(model: Any) -> Any:
+    """The transformers model under PEFT, DDP and torch.compile."""
+    for wrapper in ("_orig_mod", "module"):
+        model = model._modules.get(wrapper) or model
+    return model.get_base_model() if is_adapter(model) and hasattr(model, "get_base_model") else model
+
+
+def is_adapter(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def row_count(layer: Any) -> int | None:
+    """How many tokens an embedding or output layer has, even where its weights are sharded."""
+    for part in layer.modules():
+        if size := vars(part).get("num_embeddings") or vars(part).get("out_features"):
+            return int(size)
+    return None
+
+
+def trainable_rows(layer: Any) -> set[int] | None:
+    """The tokens whose rows training can change. None stands for all of them."""
+    for part in layer.modules():
+        if isinstance(chosen := vars(part).get("token_indices"), dict):
+            return {int(index) for indices in chosen.values() for index in indices}
+    return None if any(weight.requires_grad for weight in layer.parameters()) else set()
+
+
+def unreadable(weight: Any) -> str | None:
+    """Why the values of `weight` cannot be read in this process."""
+    if weight.is_meta:
+        return "on the meta device"
+    if hasattr(weight, "ds_id") or hasattr(weight, "placements") or weight.dim() != 2:
+        return "sharded"
+    if not weight.is_floating_point() or weight.element_size() == 1 or hasattr(weight, "quant_state"):
+        return "quantized"
+    return None
+
+
+def shipped_tokens(tokenizer: Any) -> set[str]:
+    """The added tokens that the tokenizer was loaded with."""
+    return {str(token) for token in (tokenizer.init_kwargs.get("added_tokens_decoder") or {}).values()}
