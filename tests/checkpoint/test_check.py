@@ -146,3 +146,9 @@ def test_a_folder_that_a_plain_save_would_change_gets_a_note():
     assert kit.finding(check_checkpoint("model"), "reload-mismatch").severity == "note"
     save_tokenizer(AutoTokenizer.from_pretrained("model"), "again")
     assert not kit.alarms(check_checkpoint("again"))
+
+
+def test_a_mask_token_without_a_row_is_only_a_note_for_a_model_that_generates():
+    folder = folders.saved(tok=folders.small(mask_token="<mask>"))
+    folders.edit(folder, "config.json", **CAUSAL, vocab_size=len(folders.small()))
+    assert kit.finding(check_checkpoint(folder), "id-out-of-range").severity == "note"

@@ -3,7 +3,7 @@ import pickle
 import folders
 import pytest
 from tokenizers import normalizers
-from transformers import AddedToken, AutoTokenizer, ByT5Tokenizer
+from transformers import AddedToken, AutoTokenizer, ByT5Tokenizer, Wav2Vec2CTCTokenizer
 
 from tokguard import GuardConfig, check_tokenizer, fix_tokenizer
 
@@ -120,3 +120,8 @@ def test_the_repair_can_be_switched_off(config):
 def test_a_base_that_is_missing_is_reported_as_skipped(tmp_path):
     report = check_tokenizer(folders.loaded(), GuardConfig(base=tmp_path / "gone"))
     assert any(rule == "token-flags" and "does not exist" in reason for rule, reason in report.skipped)
+
+
+def test_a_class_that_strips_around_every_token_does_not_bear_the_mark():
+    folders.edit(".", "vocab.json", **{token: i for i, token in enumerate(["<pad>", "<s>", "</s>", "<unk>", *"|AB"])})
+    assert "token-flags" not in folders.fixed(fix_tokenizer(Wav2Vec2CTCTokenizer("vocab.json")))

@@ -173,6 +173,12 @@ class Embeddings:
         beyond = range(self.rows, len(tokenizer))
         return sorted(({index: str(tokenizer.convert_ids_to_tokens(index)) for index in beyond} | added).items())
 
+    @property
+    def unused_token(self) -> str | None:
+        """The mask token of a model that generates, which some are shipped without a row for."""
+        kinds = self._checkpoint.json(MODEL).get("architectures") or ()
+        return self._checkpoint.tokenizer.mask_token if any(kind.endswith(_GENERATES) for kind in kinds) else None
+
     @cached_property
     def _size(self) -> tuple[str, int]:
         own = self._checkpoint

@@ -12,7 +12,7 @@ from typing import Any
 from tokguard.evidence import Unavailable, probes
 from tokguard.evidence.files import SETTINGS, TOKEN_MAP, Files, Unreadable
 from tokguard.evidence.origin import Origin
-from tokguard.upstream.tokenizer import FLAGS, backend
+from tokguard.upstream.tokenizer import FLAGS, backend, strips_everything
 
 FlagTable = dict[str, frozenset[str]]
 """The flags that are on, by the token's text."""
@@ -118,7 +118,8 @@ class Flags:
         return {t: rest for t, on in self._special.items() if (rest := (on & STRIPS) - unsafe.get(t, frozenset()))}
 
     def _suspects(self) -> Iterator[tuple[FlagTable, str]]:
-        if all(self._all.get(token, frozenset()) >= STRIPS for token in _MARKED_BY_4_34):
+        has_mark = all(self._all.get(token, frozenset()) >= STRIPS for token in _MARKED_BY_4_34)
+        if has_mark and not strips_everything(self._tokenizer):
             marked = [*_MARKED_BY_4_34, *(token for token, on in self._special.items() if on >= STRIPS)]
             yield dict.fromkeys(marked, STRIPS), "transformers 4.34 left this mark on the tokenizers that it saved"
         if self.reference and (extra := gained(self._special, self.reference.flags)):

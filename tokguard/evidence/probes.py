@@ -15,7 +15,7 @@ EVERYDAY = (
     WORDS,
     "Hello, World! It's 2024; we don't mind THAT, and I'LL pay $1234567.89 (50%).",
     "A first line.\nA second line.\n\nA new paragraph.",
-    "def mean(values):\n    return sum(values) / len(values)  # camelCase_name\n",
+    "def mean(values):\n    return sum(values) / len(values)  # camelCase_name",
     '{"key": [10, -2.5e3], "url": "https://example.org/a?b=c&d"}',
     " a space at the start",
     "Größe, déjà vu, mañana, żółć",
@@ -70,7 +70,7 @@ def beside(tokenizer: Any, *, leave_out: Iterable[str | None] = ()) -> list[str]
     groups = (others[start : start + _TOKENS_IN_A_PROBE] for start in range(0, len(others), _TOKENS_IN_A_PROBE))
     return [
         *(f"{token}One{token}two {token} three\n{token}\nfour" for token in named),
-        *("".join(f"a{token}b {token}\n" for token in group) for group in groups),
+        *("".join(f"a{token}b {token}\n" for token in group) + "c" for group in groups),
     ]
 
 

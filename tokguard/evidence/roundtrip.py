@@ -48,7 +48,10 @@ class RoundTrip:
         """Added words that decode to other text."""
         special, added = probes.special_tokens(self._tokenizer), self._tokenizer.added_tokens_decoder
         words = {i: t.content for i, t in added.items() if i not in special and not _BYTE_TOKEN.fullmatch(t.content)}
-        decoded = (Change(word, self._decode([index])) for index, word in words.items())
+        # Some classes hide their own control tokens, such as timestamps, after the decoder has run.
+        rust = backend(self._tokenizer)
+        decode = self._decode if rust is None else rust.decode
+        decoded = (Change(word, decode([index])) for index, word in words.items())
         return [change for change in decoded if not self._same(change, spaces=False)]
 
     @cached_property

@@ -115,6 +115,6 @@ def _check_alone(processing_class: Any, config: GuardConfig) -> Report:
     own = getattr(processing_class, "chat_template", None)
     with probing(tokenizer) as twin:
         template = Template(twin, own if isinstance(own, str) else None)
-        causal = template.exists or not (twin.cls_token or twin.sep_token)
+        causal = template.exists or not any(getattr(twin, role, None) for role in ("cls_token", "sep_token"))
         report = check_behaviour(tokenizer, config, causal=causal, template=template)
     return merged([report, Report(checked=["the tokenizer"])])

@@ -139,6 +139,7 @@ def token_has_no_saved_row(embeddings: Embeddings) -> Iterator[Problem]:
             f"{token} (id {index}){more} no embedding row",
             "call model.resize_token_embeddings(len(tokenizer)) and save the model again, or save its own tokenizer",
             cause=f"{embeddings.source} gives {embeddings.rows:,} rows",
+            at_most=Severity.NOTE if len(beyond) == 1 and token == embeddings.unused_token else Severity.ERROR,
         )
 
 

@@ -121,6 +121,11 @@ def loaded_files(tokenizer: Any) -> list[Path]:
     return [Path(value) for value in values if isinstance(value, str)]
 
 
+def strips_everything(tokenizer: Any) -> bool:
+    """Whether the class puts both strip flags on each of its longer tokens whenever it loads, as CTC ones do."""
+    return any(kind.__name__.endswith("CTCTokenizer") for kind in type(tokenizer).__mro__)
+
+
 def byte_maps(tokenizer: Any) -> list[dict[str, str]]:
     """The tables of a byte-rewriting tokenizer such as MyT5, from bytes to bytes in hexadecimal."""
     return [table for table in getattr(tokenizer, "byte_maps", {}).values() if isinstance(table, dict)]
