@@ -149,6 +149,10 @@ def test_a_class_that_ignores_its_file_is_found_and_loading_the_file_clears_it()
     assert not kit.alarms(check_tokenizer(PreTrainedTokenizerFast.from_pretrained(folder)))
 
 
+def test_a_spare_space_before_a_special_token_is_no_alarm_where_whitespace_is_folded():
+    assert not kit.alarms(check_tokenizer(kit.tokenizer("google/flan-t5-small")))
+
+
 def test_what_the_user_changed_after_loading_is_no_pipeline_mismatch():
     tok = kit.tokenizer(kit.GPT2, add_prefix_space=True)
     tok.add_tokens(["plain"])

@@ -120,14 +120,22 @@ class Pipeline:
         added_since = {*self._tokenizer.get_added_vocab(), *self._tokenizer.all_special_tokens} - stored
         beside = probes.beside(self._tokenizer, leave_out=added_since if self._origin else ())
         found = self._against_file(self._tokenizer, [*probes.EVERYDAY, *beside, *probes.UNUSUAL])
-        if self._origin and any(entry.text not in probes.UNUSUAL for entry in found):
+        if self._origin and not all(map(self._is_minor, found)):
             fresh = self._origin.tokenizer
             return [] if fresh is None else self._against_file(fresh, [entry.text for entry in found])
         return found
 
     @property
-    def only_on_unusual_text(self) -> bool:
-        return all(entry.text in probes.UNUSUAL for entry in self.differences)
+    def is_minor(self) -> bool:
+        return all(map(self._is_minor, self.differences))
+
+    def _is_minor(self, difference: probes.Difference) -> bool:
+        """On unusual text, or only in the spare whitespace of a tokenizer that folds whitespace anyway."""
+        if difference.text in probes.UNUSUAL:
+            return True
+        folds = probes.encode_one(self._tokenizer, "a b") == probes.encode_one(self._tokenizer, "a\n b")
+        space = self._rust.token_to_id("▁")
+        return folds and [i for i in difference.expected if i != space] == [i for i in difference.found if i != space]
 
     def _against_file(self, tokenizer: Any, texts: list[str]) -> list[probes.Difference]:
         return probes.differences(texts, probes.encode_with_file(self._rust, texts), probes.encode(tokenizer, texts))

@@ -167,9 +167,9 @@ def pipeline_mismatch(pipeline: Pipeline) -> Iterator[Problem]:
     else:
         advice = "to train on the ids of tokenizer.json, load it with PreTrainedTokenizerFast.from_pretrained(...)"
     for first in pipeline.differences[:1]:
-        rare = pipeline.only_on_unusual_text
+        rare = pipeline.is_minor
         yield Problem(
-            f"{pipeline.class_name} gives other ids than its tokenizer.json" + " on unusual text" * rare,
+            f"{pipeline.class_name} gives other ids than its tokenizer.json" + " in rare cases" * rare,
             advice,
             details=first.lines("the file", "the class"),
             at_most=Severity.NOTE if rare else Severity.WARNING,
