@@ -141,6 +141,7 @@ print(json.dumps(result))
 
 @pytest.mark.slow
 @version_5
+@pytest.mark.across_stacks
 @pytest.mark.skipif(not os.environ.get("TOKGUARD_OLD_PYTHON"), reason="TOKGUARD_OLD_PYTHON names no transformers 4")
 @folders.needs_sentencepiece
 def test_saves_load_on_transformers_4_with_the_same_ids_and_their_seal_holds():

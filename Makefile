@@ -1,0 +1,50 @@
+PYTHON ?= python3
+JOBS ?= 2
+BIN := .venv/bin
+HOSTS := axolotl fms
+export TORCH ?= torch==2.13.0
+export HF_HUB_DISABLE_TELEMETRY := 1
+export AXOLOTL_DO_NOT_TRACK := 1
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+.PHONY: demo test lint test-hosts $(HOSTS:%=test-%) bench docs
+
+demo: .venv/ready
+	$(BIN)/python examples/demo.py
+
+test: .venv/ready
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The whole suite in each host's environment, then saves of the current stack read by transformers 4.
+test-hosts: $(HOSTS:%=test-%) .venv/ready
+	TOKGUARD_OLD_PYTHON=$(CURDIR)/.venvs/fms/bin/python $(BIN)/python -m pytest -m across_stacks
+
+$(HOSTS:%=test-%): test-%: .venvs/%/ready
+	PATH="$(CURDIR)/.venvs/$*/bin:$$PATH" python -m pytest -n $(JOBS) --dist loadfile -m "not current_stack"
+
+bench: .venv/ready .venvs/peers/ready
+	$(BIN)/python tests/benchmarks/run.py --peers .venvs/peers/packages $(ONLY)
+
+docs: .venv/ready
+	$(BIN)/python -c "from tokguard.render.catalogue import markdown; print(markdown(), end='')" > docs/rules.md
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "$(TORCH)"
+	$(BIN)/pip install -q -e ".[test,lint]"
+	touch $@
+
+# Other checkers, for the benchmark only. They run on the libraries of .venv.
+.venvs/peers/ready: | .venv/ready
+	$(BIN)/pip install -q --no-deps --target .venvs/peers/packages trainproof peft-doctor
+	touch $@
+
+.venvs/%/ready: pyproject.toml tests/hosts/environments/%.txt
+	PYTHON=$(PYTHON) bash tests/hosts/environments/build $* .venvs/$*
+	touch $@
