@@ -3,17 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tokguard import rules as _rules  # noqa: F401  (fills the catalogue that GuardConfig checks names against)
-from tokguard.config import GuardConfig
-from tokguard.report import Finding, GuardError, Report
-
 if TYPE_CHECKING:
+    from tokguard.config import GuardConfig
     from tokguard.guard.checkpoint import check_checkpoint, fix_checkpoint
     from tokguard.guard.saving import save_tokenizer
     from tokguard.guard.tokenizer import check_tokenizer, fix_tokenizer
     from tokguard.integrations.callback import TokGuardCallback
     from tokguard.integrations.trl import GuardedSFTTrainer, GuardMixin
     from tokguard.mapping import guarded_map, per_row
+    from tokguard.report import Finding, GuardError, Report
     from tokguard.stream import StreamDecoder
 
 __all__ = [
@@ -34,10 +32,15 @@ __all__ = [
     "save_tokenizer",
 ]
 
-# Loaded on first use, so that `import tokguard` loads neither torch nor transformers.
+# Loaded on first use, so that `import tokguard` loads neither torch nor transformers, and cannot fail:
+# axolotl swallows an ImportError from a plugin and trains on.
 _LAZY = {
+    "Finding": "report",
+    "GuardConfig": "config",
+    "GuardError": "report",
     "GuardMixin": "integrations.trl",
     "GuardedSFTTrainer": "integrations.trl",
+    "Report": "report",
     "StreamDecoder": "stream",
     "TokGuardCallback": "integrations.callback",
     "check_checkpoint": "guard.checkpoint",

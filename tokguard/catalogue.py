@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from importlib import import_module
 from typing import Any, TypeVar
 
 from tokguard.report import Severity
@@ -92,6 +93,7 @@ def also(name: str) -> Callable[[_Function], _Function]:
 
 def rules() -> dict[str, Rule]:
     """Every rule by name, causes before their effects."""
+    import_module("tokguard.rules")  # They declare themselves.
     return dict(sorted(_RULES.items(), key=lambda item: SUBJECTS.index(item[1].subject)))
 
 

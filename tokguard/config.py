@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from tokguard import catalogue
-from tokguard.report import Severity
+from tokguard.report import Finding, Severity
 
 
 class GuardConfig(BaseModel):
@@ -49,6 +49,10 @@ class GuardConfig(BaseModel):
             if name not in catalogue.rules():
                 raise ValueError(catalogue.unknown("rule", name, catalogue.rules()))
         return names
+
+    def _retold(self, finding: Finding) -> Finding:
+        """A host's subclass puts each finding in that host's terms: its settings in the help, its row numbers."""
+        return finding
 
 
 def as_config(value: GuardConfig | Mapping[str, Any] | None) -> GuardConfig:

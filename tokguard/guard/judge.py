@@ -23,7 +23,7 @@ def judge(config: GuardConfig, *evidence: object, where: str | None = None) -> R
             continue
         with shielded(report, check.rule):
             for problem in check.run(by_kind[check.evidence]):
-                report.findings.append(_finding(check.rule, problem, config, where))
+                report.findings.append(config._retold(_finding(check.rule, problem, config, where)))
     return merged([report])
 
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from tokguard import catalogue
 from tokguard.config import GuardConfig
 from tokguard.guard.ranks import current_share
 from tokguard.render.terminal import console, print_findings, print_verdict
-from tokguard.report import Finding, GuardError, Report, merged, problems
+from tokguard.report import Finding, GuardError, Report, Skipped, merged, problems
 
 
 class Ledger:
@@ -22,6 +23,7 @@ class Ledger:
         self.seconds = 0.0
         self._printed: set[object] = set()
         self._late: list[Finding] = []
+        self._before_training_set: Report | None = None
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -52,9 +54,18 @@ class Ledger:
         if self.started:
             self._late += [finding for finding in problems(part) if finding not in self._late]
 
-    def forget_problems(self) -> None:
-        """Before a run is checked again, as when a notebook calls `train` once more after a fix."""
-        self.report = Report([finding for finding in self.report.findings if finding.fixed])
+    def skip_everything(self, reason: str) -> None:
+        self.note(Report(skipped=[Skipped(name, reason) for name in catalogue.rules()]))
+        if current_share().rank == 0:
+            console().print(f"tokguard: nothing was checked, because {reason}")
+
+    def begin_training_set(self) -> None:
+        """A run may be checked again, as when a notebook calls `train` after a fix. The earlier verdict then goes."""
+        if self._before_training_set is None:
+            self._before_training_set = self.report
+            return
+        kept = [finding for finding in self.report.findings if finding.fixed or finding.where]
+        self.report = merged([self._before_training_set, Report(kept)])
         self._printed = set(map(_gist, self.report.findings))
 
     def supersede(self, part: Report) -> None:

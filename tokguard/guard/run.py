@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class Split:
     """As the user passed them, where the guard sees those."""
     passing: Passing | None = None
     raw: RowScan | None = None
+    raw_report: Report = field(default_factory=Report)
     preparation: Preparation | None = None
     stream_preparation: Preparation | None = None
     """For the rows of a stream after its first ones, if they differ."""
@@ -103,7 +104,9 @@ class Guard:
         """Judge the raw rows, and get the tokenizer right before it tokenizes them."""
         template = Template(self._processing_class, template_source) if self._tokenizer else None
         with self.ledger.timed(), Snapshot(template and template.tokenizer).kept():
-            parts = [self._judge_raw(split, args, formatter, template) for split in splits]
+            for split in splits:
+                split.raw_report = self._judge_raw(split, args, formatter, template)
+        parts = [split.raw_report for split in splits]
         with self.ledger.timed():
             raw = next((split.raw for split in splits if split.name is None), None)
             if self._tokenizer and template and raw and raw.layout.kind != "tokens" and not self._tokenizer_checked:
@@ -126,7 +129,8 @@ class Guard:
                 elif split.raw.layout.kind == "conversation":
                     split.raw.render_every_row()
                     found = judge(self.config, split.raw, where=split.name)
-        self.ledger.conclude(found, crash=cause or crash or RuntimeError("preparation failed on another rank"))
+        cause = cause or crash or RuntimeError("preparation failed on another rank")
+        self.ledger.conclude(merged([found, split.raw_report]), crash=cause)
 
     def after_data(
         self,
@@ -142,9 +146,10 @@ class Guard:
         parts = list(also)
         train = next((split for split in splits if split.name is None), None)
         if self._tokenizer is None:
-            parts.append(skip("the trainer has no tokenizer; pass it to TokGuardCallback", *DATA_EVIDENCE))
-            self.ledger.conclude(merged([*parts, Report(checked=["nothing"])]), verdict=True)
+            self.ledger.skip_everything("the trainer has no tokenizer; pass it to TokGuardCallback")
             return
+        if train:
+            self.ledger.begin_training_set()
         template = Template(self._processing_class, template_source)
         with self.ledger.timed():
             if not_causal:

@@ -70,7 +70,9 @@ class TokenizerGuard:
         with shielded(report, "token-flags"):
             with stand_in(self.tokenizer) as twin:
                 evidence = FlagsInRows(twin, suspects, rows, template.exchange)
-                verdict, harmed = judge(self._config, evidence), evidence.eaten
+                harmed = evidence.eaten
+                # Flags that were repaired up front are taken to have been so before the rows, unless those disprove it.
+                verdict = judge(self._config, evidence) if unsafe or harmed else Report()
             # After harm, a run that goes on must ship the flags that its rows were made with.
             return verdict if harmed else merged([verdict, self.repair_flags()])
         return report

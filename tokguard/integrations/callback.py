@@ -51,8 +51,6 @@ class TokGuardCallback(TrainerCallback):
             # Without a processing class, the Trainer saves the collator's tokenizer.
             fallback = getattr(getattr(collator, "data_collator", collator), "tokenizer", None)
             guard.adopt(run.get("processing_class") or (None if guard.has_tokenizer else fallback))
-            if guard.train is not None and not guard.reaches_every_save:
-                guard.ledger.forget_problems()
             task = task_of(model, args)
             split, report = (Split(None), Report()) if task else self._split(None, loader, args)
             unseen = [out_of_sight()] * (not task and not guard.reaches_every_save)

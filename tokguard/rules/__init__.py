@@ -1,6 +1,6 @@
 """Pure functions from evidence to problems, one file for each subject.
 
-`import tokguard` loads these files, so they import evidence for type checking only.
+Validating a `GuardConfig` loads these files, so they import evidence for type checking only.
 """
 
 from tokguard.rules import checkpoint, handlers, labels, model, rows, tokenizer
