@@ -1,0 +1,111 @@
+import pytest
+from datasets import IterableDataset
+from trl import SFTTrainer
+
+from tokguard import GuardedSFTTrainer, GuardError, TokGuardCallback
+from tokguard.upstream.storage import stream_of
+
+import kit
+
+
+def stream(make_row, size, swap=None):
+    swap = swap or {}
+    return IterableDataset.from_generator(lambda: (swap.get(i) or make_row(i) for i in range(size)))
+
+
+def one_shot(make_row, size, swap=None):
+    rows = ((swap or {}).get(i) or make_row(i) for i in range(size))
+    return stream_of(lambda: rows)
+
+
+def read_all(trainer):
+    return sum(1 for _ in trainer.train_dataset)
+
+
+def rows_trained(build, rows, **options):
+    """The ids that reach the model."""
+    trainer, seen = build(**kit.sft(kit.tokenizer(), rows, **options)), []
+    trainer.model.register_forward_pre_hook(
+        lambda _, a, batch: seen.extend(batch["input_ids"].tolist()), with_kwargs=True
+    )
+    seen.clear()
+    trainer.train()
+    return seen
+
+
+def test_a_fault_in_the_first_rows_stops_the_run_before_step_1():
+    with pytest.raises(GuardError) as raised:
+        GuardedSFTTrainer(**kit.sft(kit.tokenizer(), stream(kit.text_row, 5000, {700: {"text": None}})))
+    assert kit.finding(raised.value.report, "bad-row").rows == (700,)
+
+
+def test_a_report_says_how_much_of_a_stream_was_checked():
+    trainer = GuardedSFTTrainer(**kit.sft(kit.tokenizer(), stream(kit.chat_row, 5000)))
+    assert trainer.guard_report.checked == ["the first 1,000 rows of a stream"]
+    assert not kit.alarms(trainer.guard_report)
+
+
+@pytest.mark.slow
+def test_a_null_at_row_20_000_gets_its_number():
+    trainer = GuardedSFTTrainer(**kit.sft(kit.tokenizer(), stream(kit.text_row, 20_010, {20_000: {"text": None}})))
+    with pytest.raises(GuardError) as raised:
+        read_all(trainer)
+    assert kit.finding(raised.value.report, "bad-row").rows == (20_000,)
+
+
+def test_a_null_in_a_one_shot_stream_gets_its_number():
+    trainer = GuardedSFTTrainer(**kit.sft(kit.tokenizer(), one_shot(kit.text_row, 1300, {1200: {"text": None}})))
+    with pytest.raises(GuardError) as raised:
+        read_all(trainer)
+    assert kit.finding(raised.value.report, "bad-row").rows == (1200,)
+
+
+@pytest.mark.parametrize("size", [40, 1500])
+@pytest.mark.parametrize(
+    "build",
+    [GuardedSFTTrainer, lambda **options: SFTTrainer(**options, callbacks=[TokGuardCallback()])],
+    ids=["trainer", "callback"],
+)
+def test_a_one_shot_stream_loses_no_row_that_a_bare_run_keeps(build, size):
+    bare = rows_trained(SFTTrainer, one_shot(kit.text_row, size), max_steps=4)
+    guarded = rows_trained(build, one_shot(kit.text_row, size), max_steps=10)
+    tok = kit.tokenizer()
+    texts = [tok.decode(ids, skip_special_tokens=True) for ids in guarded]
+    start = texts.index(tok.decode(bare[0], skip_special_tokens=True))
+    assert texts[start : start + 8] == [tok.decode(ids, skip_special_tokens=True) for ids in bare]
+
+
+def test_a_late_fault_that_crashes_nothing_is_counted_and_repeated_at_the_end(capsys):
+    blank = {"messages": kit.dialogue("Anyone?", "")}
+    rows = stream(kit.chat_row, 1200, {1050: blank, 1100: blank})
+    tok = kit.tokenizer()
+    trainer = GuardedSFTTrainer(**kit.sft(tok, rows, max_steps=1))
+    trainer.model.register_forward_pre_hook(lambda *_: read_all(trainer) and None)
+    assert trainer.train().global_step == 1
+    found = kit.finding(trainer.guard_report, "empty-content")
+    assert (found.rows, found.count) == ((1050, 1100), 2)
+    assert "empty-content" in capsys.readouterr().err.partition("found during training")[2]
+
+
+def test_a_formatter_that_fails_late_is_named_with_its_row():
+    def shout(row):
+        return row["line"].upper()
+
+    rows = stream(lambda i: {"line": kit.ask(i)}, 1300, {1234: {"line": None}})
+    trainer = GuardedSFTTrainer(**kit.sft(kit.tokenizer(), rows, formatting_func=shout))
+    with pytest.raises(GuardError, match="shout") as raised:
+        read_all(trainer)
+    assert kit.finding(raised.value.report, "handler-error").rows == (1234,)
+
+
+def test_an_empty_stream_is_named():
+    with pytest.raises(GuardError, match="dataset-empty"):
+        GuardedSFTTrainer(**kit.sft(kit.tokenizer(), stream(kit.text_row, 0)))
+
+
+@pytest.mark.parametrize("options", [{"packing": True, "max_length": 64}, {"dataloader_num_workers": 1}])
+def test_a_sound_stream_trains_packed_and_in_workers(options):
+    rows = kit.dataset(kit.text_row, 1100).to_iterable_dataset()
+    trainer = GuardedSFTTrainer(**kit.sft(kit.tokenizer(), rows, max_steps=2, **options))
+    assert trainer.train().global_step == 2
+    assert not kit.alarms(trainer.guard_report)
