@@ -52,6 +52,19 @@ class Collation:
         inner = getattr(self.collator, "data_collator", self.collator)
         return getattr(inner, "__name__", type(inner).__name__)
 
+    @property
+    def needs_removed_columns(self) -> bool:
+        """Whether the batch that failed would work with all of its columns."""
+        inner = getattr(self.collator, "data_collator", None)
+        if inner is None or self.failure is None:
+            return False
+        try:
+            with Snapshot(self.collator).kept():
+                inner([dict(self.rows.item(position)) for position in self.failure[0]])
+        except Exception:
+            return False
+        return True
+
     def run(self, positions: Sequence[int]) -> list[Collated]:
         """Neighbours in `positions` share a batch, unless the run has one row in each."""
         wanted = [int(position) for position in dict.fromkeys(positions) if position not in self.results]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from tokguard.evidence.layout import Layout
 from tokguard.evidence.roles import meant_role
 from tokguard.evidence.table import Row
-from tokguard.evidence.template import Message, Template
+from tokguard.evidence.template import MARKER, Message, Template
 from tokguard.upstream.weights import shipped_tokens
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -20,6 +21,7 @@ CALL_KEYS = ("tool_calls", "function_call")
 THINKING = ("<think>", "</think>")
 OPTION_COLUMNS = ("tools", "chat_template_kwargs")
 
+_SAID = ("role", "content", *CALL_KEYS, *REASONING_KEYS)
 _WRITTEN_BY_USERS = re.compile(r"think|reason|tool_?(call|response)|image|video|audio", re.IGNORECASE)
 _TESTED_FOR = re.compile(r"""(?:split|replace|startswith|endswith)\(\s*(['"])([^'"\\]{3,40})\1""")
 
@@ -29,6 +31,14 @@ class Fault(NamedTuple):
     what: str
     """Words for a message. They never quote the row."""
     fix: str = ""
+
+
+class Shape(NamedTuple):
+    """What conversations share that a template treats alike."""
+
+    ends_in_answer: bool
+    turns: Hashable
+    options: Hashable
 
 
 @dataclass
@@ -53,7 +63,8 @@ class Inspector:
         # Neighbouring pairs, not the whole sequence: nearly every long trace of tool calls would be a shape of its own.
         pairs = frozenset(pairwise(signs))
         options = (bool(row.get("tools")), repr(row.get("chat_template_kwargs")))
-        shape: tuple[Hashable, ...] = (signs[0], *signs[-2:], pairs, options)
+        answered = meant_role(messages[-1]["role"]) in ("assistant", None)
+        shape = Shape(answered, (signs[0], *signs[-2:], pairs), options)
         return faults | set(self._answer_faults(row, messages)), shape
 
     def messages(self, row: Row) -> list[Message]:
@@ -62,6 +73,12 @@ class Inspector:
             return messages
         names = {"from": "role", "value": "content"}
         return [{names.get(key, key): value for key, value in message.items()} for message in messages]
+
+    def gist(self, row: Row) -> str:
+        if self.layout.kind == "conversation" and not any(self._structure_faults(row)):
+            said = [{key: message.get(key) for key in _SAID} for message in self.messages(row)]
+            row = {name: row.get(name) for name in OPTION_COLUMNS} | {"messages": said}
+        return repr(_folded(row))
 
     @cached_property
     def watched(self) -> list[str]:
@@ -81,7 +98,8 @@ class Inspector:
         tokenizer, written = self.template.tokenizer, self.template.exchange or ""
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         ends = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} & special
-        markers = ends | {token for token in special if token in written}
+        added = (token.content for token in tokenizer.added_tokens_decoder.values())
+        markers = ends | {text for text in added if text in written and (text in special or MARKER.fullmatch(text))}
         return {
             token: Fault("marker" if token in markers else "special", token)
             for token in markers | (special & shipped_tokens(tokenizer))
@@ -140,6 +158,15 @@ def texts(content: Any) -> list[str]:
     parts = content if isinstance(content, list) else [content]
     found = (part.get("text") if isinstance(part, dict) else part for part in parts)
     return [text for text in found if isinstance(text, str)]
+
+
+def _folded(value: Any) -> Any:
+    """Without letter case, spare whitespace and the ids of tool calls."""
+    if isinstance(value, str):
+        return " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+    if isinstance(value, dict):
+        return {key: _folded(item) for key, item in value.items() if key != "id" or "function" not in value}
+    return list(map(_folded, value)) if isinstance(value, list) else value
 
 
 def _form(message: Message) -> Hashable:

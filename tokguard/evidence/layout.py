@@ -18,7 +18,7 @@ class Layout:
     kind: Literal["tokens", "formatted", "text", "conversation", "images", "unusable"]
     columns: tuple[str, ...] = ()
     """The last one holds the text that is taught."""
-    flaw: Literal["missing", "no-completion", "mixed", "json-text", "keys", "no-template"] | None = None
+    flaw: Literal["missing", "no-completion", "mixed", "json-text", "keys", "misnamed", "no-template"] | None = None
     about: tuple[str, ...] = ()
     """The columns that the flaw concerns."""
 
@@ -48,6 +48,12 @@ def find_layout(columns: Sequence[str], sample: Row, *, text_field: str, formatt
     else:
         return _nearest_miss(sample, text_field)
     return Layout("unusable", flaw="no-template") if layout.kind == "conversation" and not template else layout
+
+
+def misnamed(row: Row) -> Layout | None:
+    """For a dataset without a usable column: whether it holds messages under another name."""
+    name = next((name for name, value in row.items() if value and _has_keys(value, "role", "content")), None)
+    return Layout("unusable", flaw="misnamed", about=(name,)) if name and "messages" not in row else None
 
 
 def _nearest_miss(sample: Row, text_field: str) -> Layout:

@@ -73,7 +73,7 @@ def measure(batches: Iterable[tuple[Any, Positions]], markers: Markers, cut: Cut
     """`masks` are the columns that are meant to keep tokens out of the loss."""
     measures = Measures()
     for batch, positions in batches:
-        _Batch(batch, positions, cut, masks).add_to(measures, markers)
+        _Batch(batch, positions, cut, masks, markers.pad).add_to(measures, markers)
     return measures
 
 
@@ -85,11 +85,12 @@ def values_of(column: Any) -> Ints:
 class _Batch:
     """Sequences as windows `[start, end)` on one flat array of ids."""
 
-    def __init__(self, batch: Any, positions: Positions, cut: Cut, masks: Sequence[str]) -> None:
+    def __init__(self, batch: Any, positions: Positions, cut: Cut, masks: Sequence[str], pad: int) -> None:
         self.batch, self.positions, self.masks = batch, positions, masks
         self.row_lengths = lengths_of(batch.column("input_ids"))
         self.row_ends = np.cumsum(self.row_lengths)
         self.ids = values_of(batch.column("input_ids"))
+        self.labels = self._aligned("labels")
         starts, ends, self.rows = self._sequences()
         self.outer = self._window(starts, ends, cut)
         attention = self._aligned("attention_mask")
@@ -99,10 +100,13 @@ class _Batch:
             first, last = np.searchsorted(attended, (starts, ends))
             attended = np.append(attended, 0)
             starts, ends = (np.where(last > first, edge, starts) for edge in (attended[first], attended[last - 1] + 1))
+        elif self.labels is not None and len(self.ids):
+            ends = self._before_masked_padding(starts, ends, self.labels, pad)
         self.lengths = ends - starts
         self.starts = np.clip(starts, *self.outer)
         self.ends = np.clip(ends, self.starts, self.outer[1])
-        self.cut_start, self.cut_end = self.starts > starts, self.ends < ends
+        self.cut_start, self.lost = self.starts > starts, ends - self.ends
+        self.cut_end = self.lost > 0
 
     def add_to(self, measures: Measures, markers: Markers) -> None:
         def mark(name: str, flags: Mask) -> None:
@@ -113,7 +117,7 @@ class _Batch:
             mark("no-targets", self.lengths == 0)
             return
         ids, starts, ends = self.ids, self.starts, self.ends
-        trained = self._trained(measures)
+        trained, misaligned = self._trained(measures)
         everything = bool(trained.all())
         # No token predicts the first one, so it is never a target.
         if everything:
@@ -125,13 +129,13 @@ class _Batch:
         self._note_ids(measures, None if everything else where)
         size = ends - starts
         stop = self._stop(last, counts > 0, trained, markers)
-        padded = self._padding_trained(trained, markers)
+        padded = self._padding_trained(trained, markers) & ~misaligned
         at = self._at
         mark("no-targets", counts == 0)
         mark("masked", counts < size - 1)
-        mark("cut", self.cut_start | self.cut_end)
+        mark("cut", self.cut_start | self._loses_content(stop, markers))
         mark("padding-trained", padded)
-        mark("no-stop", (counts > 0) & (stop == ABSENT) & ~padded)
+        mark("no-stop", (counts > 0) & (stop == ABSENT) & ~padded & ~misaligned)
         mark("double-bos", (size > 2) & (at(starts) == markers.bos) & (at(starts + 1) == markers.bos) & ~padded)
         two_eos = (size > 2) & (at(ends - 1) == markers.eos) & (at(ends - 2) == markers.eos)
         mark("double-eos", two_eos & (last == ends - 1) & ~padded)
@@ -167,33 +171,53 @@ class _Batch:
             return np.maximum(starts, ends - cut.limit), ends
         return starts, np.minimum(ends, starts + cut.limit)
 
+    def _before_masked_padding(self, starts: Ints, ends: Ints, labels: Ints, pad: int) -> Ints:
+        """Rows that were padded in advance need not come with an attention mask."""
+        if not ((self._at(ends - 1) == pad) & (labels.take(ends - 1, mode="clip") == IGNORED)).any():
+            return ends
+        real = np.append(-1, np.flatnonzero((self.ids != pad) | (labels != IGNORED)))
+        return np.maximum(real[np.searchsorted(real, ends) - 1] + 1, starts)
+
+    def _loses_content(self, stop: Ints, markers: Markers) -> Mask:
+        """A cut that takes only the newline after a trained stop token loses nothing."""
+        harmless = self.cut_end & (stop != ABSENT) & (self.lost <= _MOST_TRAILING)
+        for step in range(_MOST_TRAILING) if harmless.any() else ():
+            harmless &= (self.lost <= step) | _among(self._at(self.ends + step), list(markers.trailing))
+        return self.cut_end & ~harmless
+
     def _aligned(self, name: str) -> Ints | None:
         if name not in self.batch.schema.names:
             return None
         column = self.batch.column(name)
         return values_of(column) if np.array_equal(lengths_of(column), self.row_lengths) else None
 
-    def _trained(self, measures: Measures) -> Mask:
-        allowed = None
+    def _trained(self, measures: Measures) -> tuple[Mask, Mask]:
+        """The tokens that are targets, and the sequences whose labels do not belong to their ids."""
+        allowed, labels = None, self.labels
+        misaligned = np.zeros(len(self.rows), dtype=bool)
         for name in self.masks:
             if (mask := self._aligned(name)) is not None:
                 allowed = mask != 0 if allowed is None else allowed & (mask != 0)
-        labels = self._aligned("labels")
         if labels is None:
             if "labels" in self.batch.schema.names:
-                uneven = lengths_of(self.batch.column("labels")) != self.row_lengths
-                measures.marks.add("labels-uneven", self.positions[uneven])
-            return np.ones(len(self.ids), dtype=bool) if allowed is None else allowed
+                uneven = self.positions[lengths_of(self.batch.column("labels")) != self.row_lengths]
+                measures.marks.add("labels-uneven", uneven)
+                misaligned = np.isin(self.rows, uneven)
+            return np.ones(len(self.ids), dtype=bool) if allowed is None else allowed, misaligned
         trained = labels != IGNORED
         if allowed is not None:
             measures.marks.add("mask-ignored", self.rows[self._count(trained & ~allowed, self.starts + 1) > 0])
         if (differing := (labels != self.ids) & trained).any():
             # Noise on a few inputs is a known technique; a shift changes most of a row.
             shifted = self._count(differing, self.starts) * 2 > self._count(trained, self.starts)
+            opening = labels.take(self.starts + np.arange(4)[:, None], mode="clip")
+            filled = (opening == opening[0]).all(axis=0) & (self._count(differing, self.starts, self.starts + 4) > 2)
+            filled &= self.ends - self.starts > 4
+            filled |= self._count(differing & (labels < 0), *self.outer) > 0
             measures.marks.add("labels-differ", self.rows[shifted])
-            negative = self._count(differing & (labels < 0), self.outer[0], self.outer[1]) > 0
-            measures.marks.add("labels-negative", self.rows[negative])
-        return trained
+            measures.marks.add("labels-filled", self.rows[filled])
+            misaligned = shifted | filled
+        return trained, misaligned
 
     def _note_ids(self, measures: Measures, targets: Ints | None) -> None:
         ids = self.ids
@@ -242,7 +266,9 @@ class _Batch:
             padded |= self._count(trained & self.unattended, starts, ends) > 0
         # Without an attention mask, only a run at either end tells padding from a token with the same id.
         run = 3 if markers.pad in markers.stops or markers.pad == markers.bos else 2
-        for edge in (starts, ends - run) if markers.pad not in (ABSENT, markers.unk) else (ends - run,):
+        # Text can start with unknown tokens, but then the rows are not all of one length.
+        on_the_left = markers.pad != markers.unk or (len(starts) > 2 and np.ptp(ends - starts) == 0)
+        for edge in (starts, ends - run) if on_the_left else (ends - run,):
             found = ends - starts > run
             for step in range(run):
                 found &= (self._at(edge + step) == markers.pad) & trained.take(edge + step, mode="clip")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from tokguard.evidence import Unavailable
 from tokguard.evidence.hits import NO_ROWS, Hits
 from tokguard.evidence.markers import ABSENT, Markers
@@ -53,6 +55,12 @@ class Bounds:
             raise Unavailable("the size of the embedding is unknown")
         return size
 
+    @cached_property
+    def outputs(self) -> int:
+        """Some models read a few tokens, such as an image's, that they cannot write."""
+        layer = self.model.get_output_embeddings()
+        return min(self.size, (layer is not None and weights.row_count(layer)) or self.size)
+
 
 class RowsAndBounds:
     """One dataset against the embedding."""
@@ -67,12 +75,19 @@ class RowsAndBounds:
             return self.sequences.hits(NO_ROWS)
         return self.sequences.hits(self.sequences.rows_with(lambda ids: (ids >= size) | (ids < 0)))
 
+    @cached_property
+    def unwritable(self) -> Hits:
+        """Rows with a target that the output layer lacks, although the embedding has it."""
+        size, outputs = self.bounds.size, self.bounds.outputs
+        lacking = np.flatnonzero(self.sequences.measures.targets[outputs:size]) + outputs
+        return self.sequences.hits(
+            self.sequences.rows_with(lambda ids: np.isin(ids, lacking)) if len(lacking) else NO_ROWS
+        )
+
     @property
-    def example(self) -> str:
+    def extreme(self) -> int:
         measures = self.sequences.measures
-        index = measures.lowest if measures.lowest < 0 else measures.highest
-        name = self.sequences.markers.added.get(index)
-        return f"{name} (id {index:,})" if name else f"id {index:,}"
+        return measures.lowest if measures.lowest < 0 else measures.highest
 
 
 class ModelFacts:
@@ -95,7 +110,7 @@ class ModelFacts:
         ]
 
     @cached_property
-    def untrained(self) -> list[Untrained]:
+    def untrained(self) -> tuple[list[Untrained], Unavailable | None]:
         if self.no_weights:
             raise Unavailable(self.no_weights)
         return find_untrained(self.model, self.sequences)

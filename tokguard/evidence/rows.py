@@ -10,13 +10,13 @@ import numpy as np
 
 from tokguard.evidence import Unavailable
 from tokguard.evidence.handler_state import Snapshot
-from tokguard.evidence.hits import Hits, Marks, clipped
-from tokguard.evidence.inspection import OPTION_COLUMNS, Fault, Inspector, texts
-from tokguard.evidence.layout import TELLING_COLUMNS, Layout, find_layout
+from tokguard.evidence.hits import NO_ROWS, Hits, Marks, clipped
+from tokguard.evidence.inspection import OPTION_COLUMNS, Fault, Inspector, Shape, texts
+from tokguard.evidence.layout import TELLING_COLUMNS, Layout, find_layout, misnamed
 from tokguard.evidence.rendering import render_faults
 from tokguard.evidence.share import Part, Share
 from tokguard.evidence.sieve import sift
-from tokguard.evidence.table import Positions, Row, Rows, StoredRows
+from tokguard.evidence.table import Positions, Row, Rows, StoredRows, is_list
 from tokguard.evidence.template import Template
 
 RENDERED_SAMPLE = 16
@@ -49,16 +49,26 @@ class RowScan:
         sample: Row = {}
         for position in self.rows.spread(64) if telling else ():
             row = self.rows.row(position, telling)
-            sample = {name: value for name, value in row.items() if value not in (None, [])} | sample
+            sample = {name: value for name, value in row.items() if _is_usable(value)} | sample
             if len(sample) == len(telling):
                 break
-        return find_layout(
+        layout = find_layout(
             self.rows.columns,
             sample,
             text_field=self.text_field,
             formatted=self.formatter is not None,
             template=self.template is None or self.template.exists,
         )
+        if layout.flaw in ("missing", "keys") and self.rows.total:
+            return misnamed(self.rows.row(self.rows.spread(1)[0], self._list_columns)) or layout
+        return layout
+
+    @property
+    def _list_columns(self) -> list[str]:
+        """Others are not decoded, since they may hold audio."""
+        if not isinstance(self.rows, StoredRows):
+            return self.rows.columns
+        return [field.name for field in self.rows.dataset.data.schema if is_list(field.type)]
 
     @cached_property
     def inspector(self) -> Inspector:
@@ -112,9 +122,21 @@ class RowScan:
             return any(text in self._format(self.rows.row(at, self.rows.columns)) for at in self.rows.spread(4))
 
     def content(self, positions: Positions) -> dict[int, str]:
-        """What these rows say, for telling them apart."""
-        columns = self._formatter_columns if self.layout.kind == "formatted" else self.columns
-        return {position: repr(row) for position, row in self.rows.each(columns, positions)}
+        """What these rows say."""
+        return {position: repr(row) for position, row in self.rows.each(self._read_columns, positions)}
+
+    def gists(self, positions: Positions) -> dict[int, Hashable]:
+        """Equal for rows that are duplicates, apart from what tokenizers and templates drop by design."""
+        return {position: self.inspector.gist(row) for position, row in self.rows.each(self._read_columns, positions)}
+
+    @property
+    def ending_in_a_question(self) -> Positions:
+        shapes = (shape for shape in self._shapes.kinds() if isinstance(shape, Shape) and not shape.ends_in_answer)
+        return np.concatenate([NO_ROWS, *(self._shapes[shape] for shape in shapes)])
+
+    @property
+    def _read_columns(self) -> list[str]:
+        return self._formatter_columns if self.layout.kind == "formatted" else self.columns
 
     def _scan(self, part: Part, share: Share) -> tuple[Marks[Fault], Marks[Hashable]]:
         faults: Marks[Fault] = Marks()
@@ -228,3 +250,7 @@ class RowScan:
             text = next(text for text in said if fault.what in text)
             return clipped(text[max(text.index(fault.what) - 40, 0) :])
         return clipped(row, 160)
+
+
+def _is_usable(value: Any) -> bool:
+    return (value[0] if isinstance(value, list) and value else value) not in (None, [])

@@ -14,7 +14,7 @@ from tokguard.evidence import Unavailable
 from tokguard.evidence.collation import Collated
 from tokguard.evidence.hits import NO_ROWS, Hits
 from tokguard.evidence.markers import ABSENT, Markers
-from tokguard.evidence.measure import TOKEN_COLUMNS, Cut, Measures, measure, values_of
+from tokguard.evidence.measure import IGNORED, TOKEN_COLUMNS, Cut, Measures, measure, values_of
 from tokguard.evidence.preparation import Preparation
 from tokguard.evidence.rows import RowScan
 from tokguard.evidence.share import Part, Share
@@ -27,7 +27,7 @@ OUT_OF_SIGHT = "the rows were prepared out of the guard's sight"
 # What a collator can cause or cure.
 _LABEL_MARKS = (
     *("no-targets", "no-stop", "padding-trained", "double-bos", "double-eos", "no-bos"),
-    *("labels-uneven", "labels-differ", "labels-negative", "mask-ignored", "masked"),
+    *("labels-uneven", "labels-differ", "labels-filled", "mask-ignored", "masked"),
 )
 
 
@@ -97,6 +97,8 @@ class SequenceScan:
         if not self.collated and self.collation.failure and "labels" not in self._columns:
             raise Unavailable("the collator makes the labels, and it fails")
         without = np.union1d(without, self.preparation.dropped)
+        if not name.startswith("labels-"):  # Whatever a collator makes of such rows is only an effect.
+            without = np.union1d(without, self._measures.marks["labels-uneven"])
         own = _except(self._measures.marks[name], without)
         if self._sample is None or (self.preparation.packed and self.preparation.numbered):
             return self.hits(own, show)
@@ -176,15 +178,22 @@ class SequenceScan:
     @property
     def without_stop(self) -> Hits:
         if not self.in_pieces:
-            return self.marked("no-stop", "ends", without=NO_ROWS if self.preparation.cut.keep_end else self.truncated)
+            excused = NO_ROWS if self.preparation.cut.keep_end else self.truncated
+            if (
+                self.raw
+                and self.preparation.numbered
+                and any(self.holds(i, as_target=True) for i in self.markers.stops)
+            ):
+                excused = np.union1d(excused, self.raw.ending_in_a_question)
+            return self.marked("no-stop", "ends", without=excused)
         held = [stop for stop in self.markers.stops if self.holds(stop)]
         if not held or any(self.holds(stop, as_target=True) for stop in held):
             return self.hits(NO_ROWS)
         return self.marked("no-stop")
 
     def ends_in_masked_stop(self, hits: Hits) -> bool:
-        _, ids = next(self.each(hits.positions[:1]))
-        ending = [index for index in ids[-8:].tolist() if index not in self.markers.trailing]
+        ids, _ = self._tokens(int(hits.positions[0]))
+        ending = [index for index in ids[-8:] if index not in self.markers.trailing]
         return bool(ending) and ending[-1] in self.markers.stops
 
     @property
@@ -218,6 +227,11 @@ class SequenceScan:
     def is_cut(self, hits: Hits) -> bool:
         return bool(np.isin(hits.positions[:1], self.measures.marks["cut"]).all())
 
+    def fills_the_limit(self, hits: Hits) -> bool:
+        """Whether any of these rows is as long as max_length."""
+        lengths = self.measures.per_sequence("length")[np.isin(self.measures.per_sequence("row"), hits.positions)]
+        return bool(lengths.max(initial=0) >= (self.preparation.max_length or np.inf))
+
     @cached_property
     def unknown(self) -> Hits:
         markers = self.markers
@@ -229,7 +243,7 @@ class SequenceScan:
             rows = _except(rows, np.array(written))
         elif not self.raw and markers.unk in markers.stops:
             rows = NO_ROWS
-        return self.hits(rows, "starts")
+        return self.hits(rows, "holds")
 
     @cached_property
     def collapsed(self) -> Hits:
@@ -243,7 +257,7 @@ class SequenceScan:
         for position, ids in self.each(suspects) if len(suspects) else ():
             groups[hash(ids.tobytes())].append(position)
         twins = [group for group in groups.values() if len(group) > 1]
-        content = self.raw.content(np.array([at for group in twins for at in group], dtype=np.int64)) if twins else {}
+        content = self.raw.gists(np.array([at for group in twins for at in group], dtype=np.int64)) if twins else {}
         found = [at for group in twins if len({content[at] for at in group}) > 1 for at in group]
         return self.hits(np.array(sorted(found), dtype=np.int64), "starts")
 
@@ -288,22 +302,35 @@ class SequenceScan:
     def _kept(self, positions: Positions) -> Positions:
         return _except(positions, self.preparation.dropped)
 
-    def _excerpt(self, position: int, show: str) -> tuple[str, str]:
-        collated = (
-            None if self.preparation.packed and self.preparation.numbered else self.collation.results.get(position)
-        )
+    def _tokens(self, position: int) -> tuple[list[int], list[int]]:
+        """The ids and labels of one row, without masked padding."""
+        preparation, pad = self.preparation, self.markers.pad
+        collated = None if preparation.packed and preparation.numbered else self.collation.results.get(position)
         if collated and not collated.unchanged:
             ids, labels = collated.visible()
         elif not self.rows.has(position):  # A stream has dropped it.
-            return f"row {position}", "is gone"
+            return [], []
         else:
             row = self.rows.row(position, self._columns)
-            ids, labels = self._window(row["input_ids"] or []), self._window(row.get("labels") or [])
-        part = slice(-10, None) if show == "ends" else slice(12)
-        text = spelled(read_tokens(self.markers, ids[part], labels[part] if len(labels) == len(ids) else None))
-        more = "..." if len(ids[part]) < len(ids) else ""
+            ids, labels, attention = (self._window(row.get(name) or []) for name in TOKEN_COLUMNS[:3])
+            if len(ids) == len(labels) == len(attention):
+                ids, labels = Collated(position, ids, labels, attention, unchanged=True, unmasked=False).visible()
+        end = len(ids)
+        while len(labels) == len(ids) and end and (ids[end - 1], labels[end - 1]) == (pad, IGNORED):
+            end -= 1
+        end += pad in self.markers.stops  # The first of them may be meant as the stop token.
+        return ids[:end], labels[:end] if len(labels) == len(ids) else []
+
+    def _excerpt(self, position: int, show: str) -> tuple[str, str]:
+        ids, labels = self._tokens(position)
+        if not ids:
+            return f"row {position}", "is empty" if self.rows.has(position) else "is gone"
+        unknown = ids.index(self.markers.unk) if show == "holds" and self.markers.unk in ids else 0
+        start = max(len(ids) - 10 if show == "ends" else unknown - 6, 0)
+        part = slice(start, start + 12)
+        text = spelled(read_tokens(self.markers, ids[part], labels[part]))
         label = f"row {position} {show}" if self.preparation.numbered else f"one {show}"
-        return label, f"{more} {text}".lstrip() if show == "ends" else f"{text} {more}".rstrip()
+        return label, "... " * (start > 0) + text + " ..." * (part.stop < len(ids))
 
 
 def _except(positions: Positions, others: Positions) -> Positions:

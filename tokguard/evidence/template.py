@@ -10,7 +10,7 @@ from typing import Any
 Message = dict[str, Any]
 
 _QUESTION, _ANSWER, _FOLLOW_UP = "Probequestion", "Probeanswer", "Probefollowup"
-_MARKER = re.compile(r"<[^<>\s]{1,40}>|\[[/A-Z_|]{3,40}\]")
+MARKER = re.compile(r"<[^<>\s]{1,40}>|\[[/A-Z_|]{3,40}\]")
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Template:
             (tail.index(token), -len(token), token) for token in known if token and token.strip() and token in tail
         ]
         # A marker that the vocabulary lacks counts only where no real token follows to end the turn.
-        if not found and (lookalike := _MARKER.search(tail)):
+        if not found and (lookalike := MARKER.search(tail)):
             found = [(0, 0, lookalike.group())]
         if not found:
             return None

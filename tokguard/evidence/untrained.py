@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,18 +24,21 @@ _CHUNK = 8192
 class Untrained:
     id: int
     target: bool
-    """The model is asked to write it, and cannot learn to."""
+    cannot: Literal["read", "write"]
     sign: str
 
 
-def find_untrained(model: Any, sequences: SequenceScan) -> list[Untrained]:
-    """Only added tokens are judged: rare words of the vocabulary are no reason to stop a run."""
+def find_untrained(model: Any, sequences: SequenceScan) -> tuple[list[Untrained], Unavailable | None]:
+    """The tokens, and why one side could not be read, if so.
+
+    Only added tokens are judged: rare words of the vocabulary are no reason to stop a run.
+    """
     import torch
 
     base = weights.base_model(model)
     present = [index for index in sequences.markers.added if sequences.holds(index)]
     found: dict[int, Untrained] = {}
-    probe = _Probe(base, sequences)
+    probe, unread = _Probe(base, sequences), None
     for layer, output in ((base.get_output_embeddings(), True), (base.get_input_embeddings(), False)):
         if layer is None or (trainable := weights.trainable_rows(layer)) is None:
             continue
@@ -46,11 +49,14 @@ def find_untrained(model: Any, sequences: SequenceScan) -> list[Untrained]:
             if not output or sequences.holds(index, as_target=True)
         ]
         if frozen and (reason := weights.unreadable(layer.weight)):
-            raise Unavailable(f"the embedding weights are {reason}")
+            unread = Unavailable(f"the embedding weights are {reason}")
+            continue
         with torch.no_grad():
             for index, sign in probe.signs(layer.weight, frozen) if frozen else ():
-                found[index] = Untrained(index, sequences.holds(index, as_target=True), sign)
-    return list(found.values())
+                found[index] = Untrained(
+                    index, sequences.holds(index, as_target=True), "write" if output else "read", sign
+                )
+    return list(found.values()), unread
 
 
 class _Probe:

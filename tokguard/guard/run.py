@@ -228,7 +228,10 @@ class Guard:
             if split.rows is None:
                 report = merged([report, self._judge_unseen(preparation, split.name)])
             if not scan.total:
-                return merged([report, skip("no row holds tokens", *kinds)])
+                failed = judge(self.config, scan, where=split.name).findings if scan.collation.failure else []
+                skipped = skip("no row holds tokens", *kinds).skipped
+                unjudged = [entry for entry in skipped if entry.rule not in {found.rule for found in failed}]
+                return merged([report, Report(failed, unjudged)])
             evidence: list[object] = [scan, RowsAndBounds(scan, bounds)]
             split.sequences = scan
             if split.name is None:

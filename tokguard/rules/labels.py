@@ -9,6 +9,7 @@ from tokguard.catalogue import Problem, Scale, rule
 from tokguard.report import Severity
 
 if TYPE_CHECKING:
+    from tokguard.evidence.hits import Hits
     from tokguard.evidence.sequences import SequenceScan
 
 _OWN_COLLATOR = "remove data_collator=..., so that TRL's own collator pads by position"
@@ -23,9 +24,11 @@ def collator_error(sequences: SequenceScan) -> Iterator[Problem]:
     """
     if failure := sequences.collator_failure:
         positions, error = failure
+        starved = sequences.collation.needs_removed_columns
         yield Problem(
             f"{sequences.collation.name} raises {type(error).__name__} on a batch of real rows",
-            help=_OR_SEQ2SEQ,
+            cause="the trainer removes a column that it reads" if starved else None,
+            help="set remove_unused_columns=False" if starved else _OR_SEQ2SEQ,
             rows=positions,
             excerpts=[("it says", " ".join(str(error).split())[:300])],
         )
@@ -41,11 +44,12 @@ def labels_misaligned(sequences: SequenceScan) -> Iterator[Problem]:
     advice = "make labels a copy of input_ids, with -100 where no loss is wanted; the model does the shifting"
     for mark, message in (
         ("labels-uneven", "labels are not as long as input_ids"),
-        ("labels-negative", "labels are masked with another value than -100"),
+        ("labels-filled", "labels are masked with another value than -100"),
         ("labels-differ", "labels are shifted against input_ids, or belong to other text"),
     ):
         if hits := sequences.marked(mark):
-            yield hits.problem(message, help=advice)
+            cause = f"{sequences.collation.name} builds them so" if sequences.changed_by_collator(mark) else None
+            yield hits.problem(message, cause=cause, help=advice)
             return
 
 
@@ -98,7 +102,8 @@ def rows_dropped(sequences: SequenceScan) -> Iterator[Problem]:
     TRL drops a row that has nothing left to learn, usually because its prompt alone fills `max_length`.
     """
     if hits := sequences.dropped:
-        yield hits.problem("rows are dropped, since nothing in them is trained on", help=_more_targets(sequences))
+        advice = _more_targets(sequences, hits)
+        yield hits.problem("rows are dropped, since nothing in them is trained on", help=advice)
 
 
 @rule("no-targets", Scale.SHARE)
@@ -109,7 +114,7 @@ def no_targets(sequences: SequenceScan) -> Iterator[Problem]:
     """
     hits = sequences.marked("no-targets", "ends")
     if hits and not (sequences.in_pieces and len(hits) < hits.total):
-        advice = _more_targets(sequences)
+        advice = _more_targets(sequences, hits)
         if sequences.changed_by_collator("no-targets"):
             advice = f"check that the marker which {sequences.collation.name} looks for is in these rows, as tokens"
         yield hits.problem("every label is masked, so nothing is learned", help=advice)
@@ -211,7 +216,7 @@ def _longer(sequences: SequenceScan) -> str:
     return f"raise max_length to {sequences.longest:,}" if known else "raise the length limit"
 
 
-def _more_targets(sequences: SequenceScan) -> str:
-    if sequences.longest >= sequences.limit and sequences.preparation.max_length:
+def _more_targets(sequences: SequenceScan, hits: Hits) -> str:
+    if sequences.fills_the_limit(hits):
         return f"{_longer(sequences)}, or shorten the prompts"
     return "check the roles, the answers and the masks of these rows, or remove them"

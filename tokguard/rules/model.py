@@ -22,7 +22,15 @@ def id_out_of_range(data: RowsAndBounds) -> Iterator[Problem]:
     checkpoint unloadable. Spare embedding rows are normal.
     """
     if hits := data.beyond:
-        yield hits.problem(f"{data.example} lies outside the embedding's {data.bounds.size:,} rows", help=_RESIZE)
+        index, markers, advice = data.extreme, data.sequences.markers, _RESIZE
+        name = f"{markers.added[index]} (id {index:,})" if index in markers.added else f"id {index:,}"
+        if index < 0:
+            advice = "keep -100 in the labels, and out of input_ids"
+        elif index >= len(markers.tokenizer):
+            advice = "this tokenizer has no such id: tokenize the rows again with the model's own tokenizer"
+        yield hits.problem(f"{name} lies outside the embedding's {data.bounds.size:,} rows", help=advice)
+    elif hits := data.unwritable:
+        yield hits.problem(f"a target lies outside the output layer's {data.bounds.outputs:,} rows", help=_RESIZE)
 
 
 @also("id-out-of-range")
@@ -39,18 +47,21 @@ def token_untrained(model: ModelFacts) -> Iterator[Problem]:
     such a token, so if it ends the turns, the model never stops. It is an error where the token is a target, and a
     warning where it is only read. Only added and special tokens are judged.
     """
-    for target in (True, False):
-        if tokens := [token for token in model.untrained if token.target == target]:
+    untrained, unread = model.untrained
+    for target, verb in ((True, "write"), (True, "read"), (False, "read")):
+        if tokens := [token for token in untrained if (token.target, token.cannot) == (target, verb)]:
             names = [model.markers.name(token.id) for token in tokens]
             advice = 'train the embeddings: LoraConfig(modules_to_save=["{}", "{}"])'.format(*model.embedding_names)
             if any(token.id == model.markers.terminator for token in tokens):
                 advice = f"use a chat template of plain words that ends turns with the model's own EOS; or {advice}"
             yield model.rows_with(tokens).problem(
-                f"the model cannot learn to {'write' if target else 'read'} {_listed(names)}",
+                f"the model cannot learn to {verb} {_listed(names)}",
                 cause=f"{names[0]} is frozen and untrained: {tokens[0].sign}",
                 help=advice,
                 at_most=Severity.ERROR if target else Severity.WARNING,
             )
+    if unread:
+        raise unread
 
 
 @rule("stop-not-configured", Scale.WARNING)

@@ -18,7 +18,8 @@ def is_adapter(model: Any) -> bool:
 
 def row_count(layer: Any) -> int | None:
     """How many tokens an embedding or output layer has, even where its weights are sharded."""
-    for part in layer.modules():
+    # The innermost layers come first, since PEFT's wrappers count features in their own way.
+    for part in sorted(layer.modules(), key=lambda part: bool(part._modules)):
         if size := vars(part).get("num_embeddings") or vars(part).get("out_features"):
             return int(size)
     return None

@@ -56,6 +56,10 @@ def bad_columns(scan: RowScan) -> Iterator[Problem]:
             f"`{name}` does not hold messages in a form that TRL reads",
             "store lists of {role, content} in `messages`, or lists of {from, value} in `conversations`",
         ),
+        "misnamed": (
+            f"the conversations are in `{name}`, and TRL reads {{role, content}} only from `messages`",
+            f'rename it: dataset.rename_column("{name}", "messages")',
+        ),
         "no-template": (
             "the rows are conversations, and the tokenizer has no chat template",
             "set tokenizer.chat_template, or start from the model's instruct version",
@@ -142,12 +146,12 @@ def rows_collapsed(sequences: SequenceScan) -> Iterator[Problem]:
     """Distinct rows become one and the same sequence.
 
     A formatter ignores its row, the template drops what differs, or `max_length` ends before it. Rows that are
-    duplicates to begin with are no alarm.
+    duplicates to begin with, apart from spacing or letter case, are no alarm.
     """
     if hits := sequences.collapsed:
-        advice = "check that the chat template and the tokenizer keep what differs between these rows"
+        cause, advice = None, "check that the chat template and the tokenizer keep what differs between these rows"
         if sequences.is_cut(hits):
-            advice = f"raise max_length to {sequences.longest:,}: what differs lies beyond it"
+            cause, advice = "what differs lies beyond max_length", f"raise max_length to {sequences.longest:,}"
         elif sequences.raw and sequences.raw.layout.kind == "formatted":
             advice = "make formatting_func use the row's values; is the f of an f-string missing?"
-        yield hits.problem("distinct rows become the same tokens", help=advice)
+        yield hits.problem("distinct rows become the same tokens", cause=cause, help=advice)

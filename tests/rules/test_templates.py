@@ -1,0 +1,71 @@
+"""Every template that TRL bundles, on sound conversations and on ShareGPT's roles."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+from datasets import Dataset
+
+import kit
+from rules.trials import small
+from tokguard import GuardConfig
+from tokguard.evidence.rows import RowScan
+from tokguard.evidence.share import Share
+from tokguard.evidence.table import rows_of
+from tokguard.evidence.template import Template
+from tokguard.guard.judge import judge
+
+TEMPLATES = sorted(Path(importlib.util.find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))
+pytestmark = kit.needs("trl", (1, 9), "bundled chat templates")
+
+
+def exchange(roles=("user", "assistant"), rounds=1, parts=False):
+    texts = [text for i in range(rounds) for text in (kit.ask(i), kit.reply(i))]
+    contents = [[{"type": "text", "text": text}] for text in texts] if parts else texts
+    return [{"role": roles[i % 2], "content": content} for i, content in enumerate(contents)]
+
+
+def rendered(tok, messages):
+    try:
+        return tok.apply_chat_template(messages, tokenize=False)
+    except Exception:
+        return None
+
+
+def findings(tok, messages):
+    scan = RowScan(rows_of(Dataset.from_list([{"messages": messages}])), Template(tok))
+    scan.run(Share())
+    return judge(GuardConfig(), scan).findings
+
+
+@pytest.fixture(params=TEMPLATES, ids=lambda path: path.stem)
+def tok(request):
+    return small(request.param.read_text())
+
+
+def test_a_sound_conversation_gives_no_finding(tok):
+    # Templates for images take content as parts only.
+    parts = kit.reply(0) not in (rendered(tok, exchange()) or "")
+    for rounds in (1, 3):
+        assert findings(tok, exchange(rounds=rounds, parts=parts)) == []
+
+
+@pytest.mark.parametrize("parts", [False, True], ids=["text", "parts"])
+@pytest.mark.parametrize("roles", [("human", "gpt"), ("user", "assistant")], ids="/".join)
+def test_content_is_called_dropped_wherever_the_answer_vanishes(tok, roles, parts):
+    messages = exchange(roles, parts=parts)
+    text, rules = rendered(tok, messages), {found.rule for found in findings(tok, messages)}
+    if text is None:
+        assert "bad-row" in rules
+    else:
+        intact = kit.ask(0) in text and kit.reply(0) in text and "'type': 'text'" not in text.replace('"', "'")
+        assert ("content-dropped" not in rules) == intact
+
+
+def test_the_terminator_is_the_first_marker_after_the_answer(tok):
+    template = Template(tok)
+    if terminator := template.terminator:
+        assert terminator.text in template.after_answer
+        assert tok.decode(terminator.ids) == terminator.text
+    else:
+        assert "<" not in template.after_answer
