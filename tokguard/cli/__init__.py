@@ -6,15 +6,19 @@ from tokguard.cli.check import check
 from tokguard.cli.diff import diff
 from tokguard.cli.explain import explain
 from tokguard.cli.fix import fix
+from tokguard.cli.preview import preview
+from tokguard.cli.run_options import MORE_FILES
 
 app = typer.Typer(
-    help="Find and repair the tokenizer faults that silently ruin a fine-tune.",
+    help="Find and repair the tokenizer and data faults that silently ruin a fine-tune.",
     epilog="Exit codes: 0 no errors, 1 errors (with --strict, warnings too), 2 the command could not run.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (check, fix, diff, explain):
+app.command(context_settings=MORE_FILES)(check)
+app.command(context_settings=MORE_FILES)(preview)
+for command in (fix, diff, explain):
     app.command()(command)
 
 

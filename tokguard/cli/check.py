@@ -4,23 +4,75 @@ from typing import Annotated
 
 import typer
 
-from tokguard.cli import options
+from tokguard.cli import options, run_options
+from tokguard.cli.page import Html, require_writable, write_page
+from tokguard.config import GuardConfig
 from tokguard.evidence.origin import locate
 from tokguard.guard.checkpoint import check_checkpoint
+from tokguard.integrations.preflight.plan import Plan
+from tokguard.report import Report
 
 
 def check(
-    path: Annotated[str, typer.Argument(help="A folder, a run's output folder, or the name of a model on the Hub.")],
+    context: typer.Context,
+    model: Annotated[
+        str | None,
+        typer.Argument(help="A folder, a run's output folder, or the name of a model on the Hub.", show_default=False),
+    ] = None,
+    data: run_options.Data = None,
+    eval_data: run_options.EvalData = None,
+    split: run_options.Split = None,
+    eval_split: run_options.EvalSplit = None,
+    subset: run_options.Subset = None,
+    text_column: run_options.TextColumn = None,
+    messages_column: run_options.MessagesColumn = None,
+    prompt_column: run_options.PromptColumn = None,
+    completion_column: run_options.CompletionColumn = None,
+    formatter: run_options.Formatter = None,
+    limit: run_options.Limit = None,
+    config: run_options.Config = None,
+    max_length: run_options.MaxLength = None,
+    packing: run_options.Packing = False,
+    assistant_only_loss: run_options.AssistantOnlyLoss = False,
+    chat_template: run_options.ChatTemplate = None,
     base: options.Base = None,
     strict: options.Strict = False,
     ignore: options.Ignore = None,
     as_json: options.AsJson = False,
+    html: Html = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Check a saved tokenizer against its model files, its seal and its base. No weights are loaded."""
-    config = options.configuration(ignore)
+    """Check a saved tokenizer, or with --data a whole fine-tune before it starts. No weights are loaded.
+
+    Before training: tokguard check MODEL --data train.jsonl --max-length 1024
+
+    After training: tokguard check FOLDER
+    """
+    settings = options.configuration(ignore)
+    require_writable(html)
+    if data or config:
+        with options.running(needs_torch=True):
+            report = _preflight(run_options.planned(context), settings.model_copy(update={"base": base}), html)
+        options.conclude(report, as_json=as_json, strict=strict)
+    if misplaced := [name for name in run_options.NEED_DATA if name in run_options.given(context)]:
+        options.give_up(f"--{misplaced[0].replace('_', '-')} needs rows to work on; pass --data too")
+    if model is None:
+        options.give_up("there is nothing to check; pass a folder or a Hub name, or see --help")
+    if context.args:
+        options.give_up(f"one model is checked at a time; if {context.args[0]} holds rows, put --data before it")
     with options.running(needs_torch=trust_remote_code):
-        for name in filter(None, (path, base)):
+        for name in filter(None, (model, base)):
             locate(name)
-        report = check_checkpoint(path, base, config, trust_remote_code=trust_remote_code)
+        report = check_checkpoint(model, base, settings, trust_remote_code=trust_remote_code)
+        if html:
+            write_page(html, model, report)
     options.conclude(report, as_json=as_json, strict=strict)
+
+
+def _preflight(plan: Plan, settings: GuardConfig, html: str | None) -> Report:
+    from tokguard.integrations.preflight.rehearsal import rehearse
+
+    with rehearse(plan, settings) as run:
+        if html:
+            write_page(html, plan.model, run.report, run.sequences, run.rows.locate)
+        return run.report

@@ -10,7 +10,8 @@ import typer
 from tokguard import catalogue
 from tokguard.config import GuardConfig
 from tokguard.evidence.files import Unreadable
-from tokguard.render.terminal import console, print_report, printable
+from tokguard.integrations.preflight.plan import CannotRun
+from tokguard.render.terminal import console, print_findings, print_report, printable
 from tokguard.report import Report, problems
 from tokguard.upstream.tokenizer import without_torch
 
@@ -48,6 +49,9 @@ def running(*, needs_torch: bool) -> Iterator[None]:
             yield
     except typer.Exit:
         raise
+    except CannotRun as error:
+        print_findings(error.findings, console())
+        give_up(str(error))
     except Unreadable as error:
         give_up(f"{error}; {error.help}")
     except Exception as error:

@@ -36,7 +36,7 @@ def on_this_machine(name: object) -> Path | None:
     return None
 
 
-def locate(given: str | os.PathLike[str]) -> Path:
+def locate(given: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The folder for a path or Hub name that the user gave. Of a Hub model, no weights are downloaded."""
     name = os.path.expanduser(given)
     if os.path.isdir(name):
@@ -52,10 +52,12 @@ def locate(given: str | os.PathLike[str]) -> Path:
     try:
         if had_bars:
             disable_progress_bars()
-        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES, ignore_patterns="checkpoint-*"))
+        folder = snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="checkpoint-*")
+        return Path(folder)
     except Exception as error:  # Each version of the client, and of its HTTP library, has its own errors.
-        if cached := on_this_machine(name):
+        if revision in (None, "main") and (cached := on_this_machine(name)):
             return cached
+        name += f" at revision {revision}" if revision else ""
         cause = f"is not a folder, and the Hub did not give a model of that name ({type(error).__name__})"
         raise Unreadable(name, cause, "check the path or name, the connection, and `hf auth login`") from error
     finally:

@@ -89,7 +89,7 @@ def _for_each(
         try:
             root = locate(path)
             folders = _folders_in(root) if os.path.isdir(name) else [root]
-            reference = _open_base(base, trust_remote_code) if base else None
+            reference = open_base(base, trust_remote_code) if base else None
         except Unreadable as error:
             return merged([judge(config, Damage([error])), Report(checked=[name])])
         reports = {}
@@ -113,7 +113,7 @@ def _folders_in(root: Path) -> list[Path]:
     return [*steps, *saves, *[root] * bool(own.tokenizer_files)] or [root]
 
 
-def _open_base(base: Location, trust_remote_code: bool) -> Checkpoint:
+def open_base(base: Location, trust_remote_code: bool) -> Checkpoint:
     opened = Checkpoint(Files(locate(base)), os.fspath(base), trust_remote_code=trust_remote_code)
     if opened.tokenizer is None:
         error = opened.damage.serious[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import groupby
@@ -99,8 +99,10 @@ class Preview:
         return Text("\n").join([*lines, Text(LEGEND, style="dim")])
 
 
-def preview_rows(sequences: SequenceScan, rows: int | Iterable[int] | None = None) -> Preview:
-    """With packing, the numbers are those of the packed rows."""
+def preview_rows(
+    sequences: SequenceScan, rows: int | Iterable[int] | None = None, locate: Callable[[int], str] | None = None
+) -> Preview:
+    """With packing, the numbers are those of the packed rows. `locate` says where a row stands in its file."""
     total, collation = sequences.collation.rows.total, sequences.collation
     if rows is None:
         positions = sequences.telling[:4]
@@ -111,16 +113,19 @@ def preview_rows(sequences: SequenceScan, rows: int | Iterable[int] | None = Non
     for position in positions:
         if not collation.rows.has(position):
             raise IndexError(f"there is no {noun} {position} among the {total:,} that were checked")
+        name = f"{noun} {position}"
+        if locate and not sequences.preparation.packed:
+            name += f" ({printable(locate(position))})"
         if position in sequences.preparation.dropped:
-            shown.append(PreviewRow(f"row {position} is dropped, since nothing in it is trained on", ()))
+            shown.append(PreviewRow(f"{name} is dropped, since nothing in it is trained on", ()))
             continue
         if not (collated := collation.run([position])):
-            shown.append(PreviewRow(f"{noun} {position} makes the collator fail", ()))
+            shown.append(PreviewRow(f"{name} makes the collator fail", ()))
             continue
         ids, labels = collated[0].visible()
         tokens = read_tokens(sequences.markers, ids, labels)
         tokens[:1] = [token._replace(trained=False) for token in tokens[:1]]  # Nothing predicts the first token.
-        title = f"{noun} {position}: {len(tokens):,} tokens, {sum(token.trained for token in tokens):,} trained"
+        title = f"{name}: {len(tokens):,} tokens, {sum(token.trained for token in tokens):,} trained"
         cut = not sequences.preparation.packed and position in sequences.truncated
         shown.append(PreviewRow(title + ", truncated" * cut, tokens))
     return Preview(shown)

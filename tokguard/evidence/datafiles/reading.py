@@ -8,7 +8,7 @@ import lzma
 import os
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,8 +50,12 @@ def read_data(
     limit: int | None = None,
     split: str | None = None,
     wanted: Sequence[str] = (),
+    options: Mapping[str, Any] | None = None,
 ) -> Data:
-    """Read files, globs, one folder or one Hub dataset into Arrow files under `scratch`. Raises only `DataError`."""
+    """Read files, globs, one folder or one Hub dataset into Arrow files under `scratch`. Raises only `DataError`.
+
+    `options` go to `load_dataset`, for a folder or a Hub dataset.
+    """
     if not sources:
         raise DataError("no data was named; pass a file, a folder or a dataset on the Hub")
     if limit is not None and limit < 1:
@@ -64,7 +68,9 @@ def read_data(
         if whole := [path for path in paths if not os.path.isfile(path)]:
             if len(paths) > 1:
                 raise DataError(f"{whole[0]}: a folder or a Hub dataset cannot be joined with others; pass it alone")
-            return _whole(paths[0], folder, names, limit, split)
+            return _whole(paths[0], folder, names, limit, split, options or {})
+        if options:
+            raise DataError(f"{paths[0]}: a file has no subsets; leave the subset out")
         if split not in (None, "train"):
             raise DataError(f"{paths[0]}: a file has no split {split!r}; leave the split out")
         files = []
@@ -93,8 +99,10 @@ def _expand(name: str) -> list[str]:
     raise DataError(f"{name}: there is no such file or folder; {hint}")
 
 
-def _whole(name: str, folder: Path, names: Names, limit: int | None, split: str | None) -> Data:
-    rows, partial = read_whole(name, folder, limit, split)
+def _whole(
+    name: str, folder: Path, names: Names, limit: int | None, split: str | None, options: Mapping[str, Any]
+) -> Data:
+    rows, partial = read_whole(name, folder, limit, split, options)
     source = Source(name, rows=len(rows), types=dict(rows.features))
     if not (renames := names.renames(source)):
         return Data(rows, [], partial, [source])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import datasets
 
 from tokguard.evidence.datafiles.source import FORMATS, DataError, suffix_of
 from tokguard.evidence.datafiles.store import BATCH_ROWS, write
+from tokguard.evidence.hits import clipped
 
 _FILE_SUFFIXES = {*FORMATS, ".txt", ".arrow", ".xlsx", ".zip"}
 
@@ -22,17 +24,22 @@ def could_be_hub_name(name: str) -> bool:
     return bool(shaped) and suffix_of(name) not in _FILE_SUFFIXES and not os.path.lexists(name.partition("/")[0])
 
 
-def read_whole(name: str, scratch: Path, limit: int | None, split: str | None) -> tuple[Any, bool]:
+def read_whole(
+    name: str, scratch: Path, limit: int | None, split: str | None, options: Mapping[str, Any]
+) -> tuple[Any, bool]:
     """A copy of the rows under `scratch`, so that later steps write no cache files into the user's folder."""
     local, streaming = os.path.isdir(name), limit is not None
     saved = local and any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json"))
+    if saved and options:
+        raise DataError(f"{name}: a saved dataset has no subsets; leave the subset out")
     try:
         if saved:
             loaded = datasets.load_from_disk(name)
         elif local:
-            loaded = datasets.load_dataset(os.path.abspath(name), cache_dir=str(scratch / "cache"), streaming=streaming)
+            cache = str(scratch / "cache")
+            loaded = datasets.load_dataset(os.path.abspath(name), cache_dir=cache, streaming=streaming, **options)
         else:
-            loaded = datasets.load_dataset(name, streaming=streaming)
+            loaded = datasets.load_dataset(name, streaming=streaming, **options)
         rows = _split(name, loaded, split)
         tables = iter(rows.with_format("arrow").iter(BATCH_ROWS))
         first = next(tables, None)
@@ -62,10 +69,10 @@ def _failure(error: Exception, *, saved: bool, local: bool) -> str:
         return f"it cannot be read ({error.strerror})"
     if saved:
         return f"the saved dataset is incomplete or damaged ({kind}); copy or save it again"
+    if choices := re.search(r"(?:available configs|not found\. Available): \[(.*?)\]", str(error)):
+        return f"name one of its configurations with --subset: {clipped(choices[1], 300)}"
     if local:
         return f"datasets cannot load this folder ({kind}); pass the data files in it"
-    if "Config name is missing" in str(error):
-        return "the dataset has several configurations; load one, save it with save_to_disk and pass that folder"
     return (
         f"there is no such file or folder, and the Hub did not give a dataset of that name ({kind}); "
         "check the name, the network, HF_HUB_OFFLINE and your login"

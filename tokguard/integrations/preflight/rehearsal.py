@@ -1,0 +1,140 @@
+"""From a plan to its report."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokguard.config import GuardConfig
+from tokguard.evidence.checkpoint import Checkpoint
+from tokguard.evidence.comparison import BaseComparison
+from tokguard.evidence.damage import Damage
+from tokguard.evidence.files import Files
+from tokguard.evidence.hits import clipped
+from tokguard.evidence.model import ModelFacts, RowsAndBounds
+from tokguard.evidence.origin import locate
+from tokguard.evidence.saved import Reloaded, SavedForm
+from tokguard.evidence.sequences import SequenceScan
+from tokguard.guard.checkpoint import open_base
+from tokguard.guard.judge import judge, skip
+from tokguard.guard.preflight import PreflightGuard
+from tokguard.guard.run import DATA_EVIDENCE
+from tokguard.integrations.preflight.formatter import imported
+from tokguard.integrations.preflight.plan import CannotRun, Plan
+from tokguard.integrations.preflight.retelling import retold
+from tokguard.integrations.preflight.rows import PlannedRows
+from tokguard.integrations.preflight.template import template_path
+from tokguard.report import Report, merged
+from tokguard.upstream import sft_script
+from tokguard.upstream.tokenizer import undisturbed
+
+_AFTER_PREPARATION = (SequenceScan, RowsAndBounds, ModelFacts, Reloaded, SavedForm)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    report: Report
+    rows: PlannedRows
+    sequences: SequenceScan | None = None
+    """The tokenized training rows, if the run got that far."""
+
+
+@contextmanager
+def rehearse(plan: Plan, config: GuardConfig) -> Iterator[Rehearsal]:
+    """The rows lie in a temporary folder, which goes at the end of the block."""
+    with tempfile.TemporaryDirectory(prefix="tokguard-", ignore_cleanup_errors=True) as scratch:
+        # What a formatter prints must not get into --json.
+        with redirect_stdout(sys.stderr), imported(plan.formatter) as formatter:
+            rehearsal = _rehearse(plan, config, formatter, Path(scratch))
+        yield rehearsal
+
+
+def _rehearse(plan: Plan, config: GuardConfig, formatter: Any, scratch: Path) -> Rehearsal:
+    folder = locate(plan.model, plan.revision)
+    splits = [PlannedRows(inputs, plan, scratch) for inputs in (plan.train, plan.evaluation) if inputs]
+    if {"image", "images"} & {*splits[0].dataset.column_names}:
+        raise CannotRun(f"{splits[0].name}: rows with images are not checked here; use GuardedSFTTrainer")
+    files = [judge(config, file, where=file.name) for rows in splits for file in rows.files]
+    with undisturbed():
+        base = open_base(config.base, plan.trust_remote_code) if config.base else None
+        checkpoint = Checkpoint(Files(folder), plan.model, trust_remote_code=plan.trust_remote_code, base=base)
+        damage = judge(config, _without_weights(checkpoint))
+        if checkpoint.tokenizer is None:
+            if damage.ok:
+                raise checkpoint.damage.serious[0]
+            unchecked = skip("the tokenizer does not load", *DATA_EVIDENCE)
+            return Rehearsal(merged([damage, *files, unchecked, Report(checked=[plan.model])]), splits[0])
+        drift = judge(config, BaseComparison(checkpoint, base)) if base and not checkpoint.seal else Report()
+        settings = dict(plan.settings)
+        if template := settings.get("chat_template_path"):
+            settings["chat_template_path"] = template_path(template)
+    found, sequences = _through_the_trainer(plan, settings, config, checkpoint, splits, formatter, scratch)
+    return Rehearsal(merged([damage, *files, found, drift, _remarks(plan, splits)]), splits[0], sequences)
+
+
+def _through_the_trainer(
+    plan: Plan,
+    settings: dict[str, Any],
+    config: GuardConfig,
+    checkpoint: Checkpoint,
+    splits: Sequence[PlannedRows],
+    formatter: Any,
+    scratch: Path,
+) -> tuple[Report, SequenceScan | None]:
+    with sft_script.overheard(progress=sys.stderr.isatty()) as said:
+        # These take seconds to import, so every quick refusal comes first.
+        from tokguard.integrations.preflight import trainer
+        from tokguard.integrations.preflight.stand_in import stand_in
+
+        args = trainer.arguments(settings, scratch)
+        model, described = stand_in(checkpoint)
+        guard = PreflightGuard(config, knows_model_config=described)
+        try:
+            trainer.build(
+                guard,
+                lora=plan.lora,
+                model=model,
+                args=args,
+                processing_class=checkpoint.tokenizer,
+                train_dataset=splits[0].dataset,
+                eval_dataset=splits[1].dataset if len(splits) > 1 else None,
+                formatting_func=formatter,
+            )
+        except Exception as error:
+            stop = f"TRL stops with {type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+            if guard.report.ok:
+                raise CannotRun(clipped(stop, 600), _retold(guard.report, splits).findings) from error
+            return merged([_retold(guard.report, splits), skip(clipped(stop, 160), *_AFTER_PREPARATION)]), None
+    # Its warnings about attention kernels concern the stand-in.
+    warned = [f"TRL warns: {clipped(text, 400)}" for text in said if "attention" not in text.lower()]
+    report = merged([_retold(guard.report, splits), Report(summary=[_preparation(plan, args), *warned])])
+    return report, guard.train.sequences if guard.train else None
+
+
+def _retold(report: Report, splits: Sequence[PlannedRows]) -> Report:
+    findings = [retold(finding, splits[-1 if finding.where else 0]) for finding in report.findings]
+    return Report(findings, report.skipped, [" and ".join(rows.coverage for rows in splits)], report.summary)
+
+
+def _without_weights(checkpoint: Checkpoint) -> Damage:
+    """A laptop may hold only pointers to the weights."""
+    damage = checkpoint.damage
+    return Damage([error for error in damage.serious if error not in checkpoint.weights.damage], damage.minor)
+
+
+def _preparation(plan: Plan, args: Any) -> str:
+    others = [f"{key}={value}" for key, value in plan.settings.items() if key != "max_length"]
+    length = f"max_length={args.max_length}" + " (its default)" * ("max_length" not in plan.settings)
+    return f"prepared by {sft_script.version()} with {', '.join([length, *others])}"
+
+
+def _remarks(plan: Plan, splits: Sequence[PlannedRows]) -> Report:
+    lines = [f"to train on these columns, call dataset{''.join(rows.steps)}" for rows in splits if rows.steps]
+    if any(rows.partial for rows in splits):
+        lines.append(f"partial: rows after the first {plan.limit:,} were not read")
+    return Report(summary=[*lines, *plan.remarks])

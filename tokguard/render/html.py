@@ -1,0 +1,48 @@
+"""A report as one page that needs no script and no network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import resources
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+
+from tokguard.evidence.lengths import Lengths
+from tokguard.evidence.sequences import SequenceScan
+from tokguard.evidence.summary import percent
+from tokguard.render import preview
+from tokguard.render.terminal import printable, skipped_by_reason, verdict
+from tokguard.report import Report, problems
+
+_ROWS_SHOWN = 8
+
+
+def page(
+    model: str, report: Report, sequences: SequenceScan | None = None, locate: Callable[[int], str] | None = None
+) -> str:
+    jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=_as_text)
+    jinja.filters.update(number="{:,}".format, share_of=percent)
+    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    rows = preview.preview_rows(sequences, _rows_to_show(report, sequences), locate) if sequences else None
+    return jinja.from_string(source).render(
+        model=model,
+        report=report,
+        verdict=verdict(report),
+        level=next((finding.severity for finding in problems(report)), "sound"),
+        skipped=skipped_by_reason(report),
+        lengths=Lengths(sequences) if sequences else None,
+        splits_rows=bool(sequences and sequences.preparation.packed and not sequences.preparation.cut.limit),
+        rows=Markup(rows.html()) if rows and rows.rows else None,
+        preview_style=Markup(preview.STYLE),
+    )
+
+
+def _rows_to_show(report: Report, sequences: SequenceScan) -> list[int]:
+    """The first row of each finding, then the telling ones."""
+    faulty = [] if sequences.preparation.packed else [f.rows[0] for f in report.findings if f.rows and not f.where]
+    return list(dict.fromkeys([*faulty, *sequences.telling[:4]]))[:_ROWS_SHOWN]
+
+
+def _as_text(value: object) -> object:
+    return printable(value) if type(value) is str else value
