@@ -1,0 +1,108 @@
+"""fms-hf-tuning's map and filter handlers, under the handler rules."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from datasets import IterableDatasetDict
+
+from tokguard.config import GuardConfig
+from tokguard.evidence.handler_calls import Handler
+from tokguard.evidence.head import Head
+from tokguard.evidence.layout import Layout
+from tokguard.evidence.rows import Formatter, RowScan
+from tokguard.evidence.share import Share
+from tokguard.evidence.table import rows_of
+from tokguard.guard.handlers import StreamGuard, Verdicts
+from tokguard.guard.judge import enforce, judge, shielded
+from tokguard.integrations.fms.wording import FmsConfig
+from tokguard.mapping import guarded_map
+from tokguard.report import Report
+from tokguard.upstream import fms, storage
+
+Step = Callable[..., Any]
+_KEEP = "keep"
+_AS_IN_MAP = ("batched", "batch_size", "with_indices", "input_columns", "fn_kwargs")
+
+
+def guarded_map_step(config: FmsConfig, step: Step) -> Step:
+    def run(processor: Any, splits: Any, handler: Any, name: str, **options: Any) -> Any:
+        guarded = {key: _Guarded(rows, config.within(_place(key, name))) for key, rows in splits.items()}
+        return step(processor, type(splits)(guarded), handler, name, **options)
+
+    return run
+
+
+def guarded_filter_step(config: FmsConfig, step: Step) -> Step:
+    """A filter is judged as the map handler that writes its verdicts into a column."""
+
+    def run(processor: Any, splits: Any, handler: Any, **options: Any) -> Any:
+        as_map = _with_a_column(handler.op)
+        if isinstance(splits, IterableDatasetDict):
+            watched = copy.copy(handler)
+            watched.op = _stream_filter(as_map, options, config.within("a filter", lifts=False))
+            return step(processor, splits, watched, **options | {"with_indices": True})
+        try:
+            return step(processor, splits, handler, **options)
+        except Exception:
+            for key, rows in splits.items():
+                guard = config.within(f"a filter on the split {key!r}", lifts=False)
+                guarded_map(
+                    rows, as_map, guard=guard, **{name: options[name] for name in _AS_IN_MAP if name in options}
+                )
+            raise
+
+    return run
+
+
+class _Guarded:
+    """As much of a dataset as fms's map step uses."""
+
+    def __init__(self, rows: Any, config: GuardConfig) -> None:
+        self.column_names, self._rows, self._config = rows.column_names, rows, config
+
+    def map(self, handler: Step, **options: Any) -> Any:
+        if (formatter := fms.template_formatter(handler, options)) is not None:
+            self._check_nulls(formatter)
+        return guarded_map(self._rows, handler, guard=self._config, **options)
+
+    def _check_nulls(self, formatter: Formatter) -> None:
+        """A Jinja template prints a null as the word None, and raises nothing."""
+        rows = Head(self._rows).rows if storage.is_stream(self._rows) else rows_of(self._rows)
+        scan, report = RowScan(rows, None, formatter=formatter, layout=Layout("formatted")), Report()
+        with shielded(report, "bad-row"):
+            scan.run(Share())
+            report = judge(self._config, scan)
+        enforce(report, self._config)
+
+
+def _place(split: str, dataset: str) -> str:
+    return f"the dataset {dataset!r}" if split == "train" else f"the validation rows of {dataset!r}"
+
+
+def _with_a_column(keeps: Step) -> Step:
+    @functools.wraps(keeps)
+    def as_map(*arguments: Any, **keywords: Any) -> dict[str, Any]:
+        return {_KEEP: keeps(*arguments, **keywords)}
+
+    return as_map
+
+
+def _stream_filter(as_map: Step, options: dict[str, Any], config: GuardConfig) -> Step:
+    columns = options.get("input_columns")
+    handler = Handler(
+        as_map,
+        stream=True,
+        batched=bool(options.get("batched")),
+        with_indices=bool(options.get("with_indices")),
+        with_rank=False,
+        input_columns=[columns] if isinstance(columns, str) else columns,
+        remove_columns=(),
+        fn_kwargs=options.get("fn_kwargs") or {},
+        split=(),
+    )
+    watched = StreamGuard(handler, Verdicts(config, None)).function
+    return lambda *arguments, **keywords: watched(*arguments, **keywords)[_KEEP]

@@ -1,0 +1,60 @@
+"""One guard for the two halves of an fms-hf-tuning run: its data handlers, then its trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from tokguard.config import GuardConfig
+from tokguard.guard.ranks import current_share
+from tokguard.guard.run import Guard
+from tokguard.integrations.fms.handlers import guarded_filter_step, guarded_map_step
+from tokguard.integrations.fms.wording import FmsConfig
+from tokguard.integrations.trl import GuardMixin
+from tokguard.report import GuardError
+from tokguard.upstream import fms, sft
+from tokguard.upstream.patching import replaced
+
+
+@contextmanager
+def guarding(config: GuardConfig) -> Iterator[None]:
+    """Inside the block, one call of fms's `train` is guarded."""
+    worded = FmsConfig.model_validate(config.model_dump())
+    guard = Guard(worded)
+    with ExitStack() as patches:
+        patches.enter_context(replaced(*fms.data_step(), partial(_after_repair, guard)))
+        patches.enter_context(replaced(*fms.map_step(), partial(guarded_map_step, worded)))
+        patches.enter_context(replaced(*fms.filter_step(), partial(guarded_filter_step, worded)))
+        for place in fms.trainer_classes():
+            patches.enter_context(replaced(*place, partial(_guarded_trainer, guard)))
+        yield
+
+
+def _after_repair(guard: Guard, process: Callable[..., Any]) -> Callable[..., Any]:
+    def repair_and_process(data_args: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+        guard.adopt(kwargs.get("processor") or tokenizer)
+        guard.repair_flags()
+        try:
+            # The ranks take turns, and each must get its own to meet the same fault.
+            with sft.barriers_kept_on_error() if current_share().size > 1 else nullcontext():
+                return process(data_args, tokenizer, *args, **kwargs)
+        except ValueError as error:
+            if (hidden := _guard_error_behind(error)) is None:
+                raise
+        raise hidden
+
+    return repair_and_process
+
+
+def _guard_error_behind(error: BaseException) -> GuardError | None:
+    """fms reads a stream's first rows to learn its columns, and reports any failure as one to align datasets."""
+    cause = error.__cause__
+    if cause is None or isinstance(error, GuardError):
+        return None
+    return cause if isinstance(cause, GuardError) else _guard_error_behind(cause)
+
+
+def _guarded_trainer(guard: Guard, trainer: type) -> type:
+    return type(f"Guarded{trainer.__name__}", (GuardMixin, trainer), {"_new_guard": lambda self, config: guard})
