@@ -1,0 +1,103 @@
+"""Two gloo processes on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tokguard import Report, check_checkpoint
+
+import kit
+
+pytestmark = pytest.mark.slow
+TIMEOUT = 400  # ddp_timeout has no effect on a CPU.
+FAULTS = {
+    "null_everywhere": ("bad-row", (20,)),
+    "null_on_one_rank": ("bad-row", (5,)),
+    "formatter_fails_late": ("handler-error", (102,)),
+    "collator_fails_on_one_rank": ("collator-error", None),
+    "empty_on_one_rank": ("dataset-empty", None),
+    "callback": ("id-out-of-range", (9,)),
+}
+
+
+def launch(launcher, folder, *scenarios):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", *launcher.format(port).split(), Path(__file__).with_name("ranks.py"), *scenarios]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, cwd=folder, env=environment, **options) as process:
+        try:
+            output, _ = process.communicate(timeout=TIMEOUT)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGTERM)
+            pytest.fail(f"the ranks hang:\n{process.communicate()[0][-5000:]}")
+    assert process.returncode == 0, output[-8000:]
+    ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1)]
+    return {name: [rank[name] for rank in ranks] for name in scenarios}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def seen(folder):
+    blank = {"messages": kit.dialogue("Anyone?", "")}
+    kit.dataset(kit.chat_row, 3000, {1: blank, 1700: blank, 2999: blank}).save_to_disk(folder / "large")
+    torchrun = "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {}"
+    return launch(torchrun, folder, "sound", "counts", "stream", *FAULTS)
+
+
+def test_the_report_is_printed_once(seen):
+    first, second = seen["sound"]
+    assert first["printed"].count("tokguard: no problems in all 24 rows") == 1
+    assert first["printed"].count("fixed[token-flags]") == 1
+    assert "tokguard" not in second["printed"]
+    assert "token-flags" not in second["printed"]
+
+
+def test_only_the_saving_rank_touches_files(seen, folder):
+    first, second = seen["sound"]
+    assert first["writes"] == ["run/checkpoint-1"]
+    assert not second["writes"]
+    assert not check_checkpoint(folder / "run/checkpoint-1").findings
+
+
+def test_ranks_share_the_scan_and_merge_their_counts(seen):
+    for rank, result in enumerate(seen["counts"]):
+        assert result["parts"] == [[rank, 2]] * 2
+        found = kit.finding(Report.from_json(result["report"]), "empty-content")
+        assert (found.rows, found.count, found.total) == ((1, 1700, 2999), 3, 3000)
+
+
+def test_a_sound_stream_trains(seen):
+    assert [kit.alarms(Report.from_json(result["report"])) for result in seen["stream"]] == [set(), set()]
+
+
+@pytest.mark.parametrize("scenario", FAULTS)
+def test_a_fault_on_any_rank_raises_the_same_error_on_all(seen, scenario):
+    (first, second), (rule, rows) = seen[scenario], FAULTS[scenario]
+    assert first["error"]
+    assert first["error"] == second["error"]
+    found = kit.finding(Report.from_json(first["report"]), rule)
+    assert rows in (None, found.rows)
+    assert (first["printed"] + second["printed"]).count(f"error[{rule}]") == 1
+
+
+def test_under_accelerate_launch(tmp_path):
+    # On a CPU, accelerate starts several processes only through MPI or through torchrun, which this flag picks.
+    accelerate = "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {}"
+    seen = launch(accelerate, tmp_path, "sound", "null_on_one_rank")
+    assert [result["parts"][0] for result in seen["sound"]] == [[0, 2], [1, 2]]
+    first, second = seen["null_on_one_rank"]
+    assert "bad-row" in first["error"]
+    assert first["error"] == second["error"]
