@@ -39,7 +39,9 @@ def render_faults(template: Template, messages: list[Message], row: Row) -> dict
     except _Refused as refusal:
         odd = [role for message in messages if (role := message["role"]) not in STANDARD and meant_role(role)]
         faults = {_role_fault(role): role for role in odd}
-        return faults | {Fault("bad", "the chat template refuses the conversation"): clipped(str(refusal), 200)}
+        no_calls = "tool_calls" not in template.text and any(message.get("tool_calls") for message in messages)
+        fix = _ANOTHER_TEMPLATE.format("tool calls") if no_calls else ""
+        return faults | {Fault("bad", "the chat template refuses the conversation", fix): clipped(str(refusal), 200)}
 
 
 class _Refused(Exception):

@@ -87,7 +87,7 @@ def bad_row(scan: RowScan) -> Iterator[Problem]:
     One such row ends the run, or is trained on as the word None. Null content beside tool calls is normal.
     """
     for fault, hits in scan.having("bad"):
-        yield hits.problem(fault.what, help="correct these rows, or remove them with dataset.filter(...)")
+        yield hits.problem(fault.what, help=fault.fix or "correct these rows, or remove them with dataset.filter(...)")
 
 
 @rule("empty-content", Scale.SHARE_WARNING)
