@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tokguard.catalogue import Problem, Scale, rule
+from tokguard.catalogue import Problem, Scale, also, rule
 from tokguard.report import Severity
 
 if TYPE_CHECKING:
     from tokguard.evidence.hits import Hits
+    from tokguard.evidence.left_out import LeftOut
     from tokguard.evidence.sequences import SequenceScan
 
+_CHECK_THE_ROWS = "check the roles, the answers and the masks of these rows, or remove them"
 _OWN_COLLATOR = "remove data_collator=..., so that TRL's own collator pads by position"
 _OR_SEQ2SEQ = f"{_OWN_COLLATOR} (in a plain Trainer, pass labels and use DataCollatorForSeq2Seq)"
 
@@ -104,6 +106,15 @@ def rows_dropped(sequences: SequenceScan) -> Iterator[Problem]:
     if hits := sequences.dropped:
         advice = _more_targets(sequences, hits)
         yield hits.problem("rows are dropped, since nothing in them is trained on", help=advice)
+
+
+@also("rows-dropped")
+def rows_left_out(left_out: LeftOut) -> Iterator[Problem]:
+    if hits := left_out.too_long:
+        advice = f"raise max_length to {left_out.longest:,}, or shorten or remove these rows"
+        yield hits.problem(f"rows are dropped, since they are longer than {left_out.limit:,} tokens", help=advice)
+    if hits := left_out.without_targets:
+        yield hits.problem("rows are dropped, since nothing in them is trained on", help=_CHECK_THE_ROWS)
 
 
 @rule("no-targets", Scale.SHARE)
@@ -219,4 +230,4 @@ def _longer(sequences: SequenceScan) -> str:
 def _more_targets(sequences: SequenceScan, hits: Hits) -> str:
     if sequences.fills_the_limit(hits):
         return f"{_longer(sequences)}, or shorten the prompts"
-    return "check the roles, the answers and the masks of these rows, or remove them"
+    return _CHECK_THE_ROWS
