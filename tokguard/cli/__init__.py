@@ -1,5 +1,8 @@
 """The `tokguard` command."""
 
+import io
+import sys
+
 import typer
 
 from tokguard.cli.check import check
@@ -23,4 +26,6 @@ for command in (fix, diff, explain):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Rows hold characters that a redirected stdout on Windows lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="tokguard")

@@ -35,7 +35,7 @@ def overheard(*, progress: bool) -> Iterator[list[str]]:
 
     class Listener(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            said.append(" ".join(record.getMessage().split()))
+            said.append(" ".join(record.getMessage().removeprefix("[RANK 0]").split()))
 
     with ExitStack() as restore:
         restore.enter_context(warnings.catch_warnings())

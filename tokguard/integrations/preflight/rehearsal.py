@@ -14,8 +14,7 @@ from tokguard.config import GuardConfig
 from tokguard.evidence.checkpoint import Checkpoint
 from tokguard.evidence.comparison import BaseComparison
 from tokguard.evidence.damage import Damage
-from tokguard.evidence.files import Files
-from tokguard.evidence.hits import clipped
+from tokguard.evidence.files import MODEL, Files
 from tokguard.evidence.model import ModelFacts, RowsAndBounds
 from tokguard.evidence.origin import locate
 from tokguard.evidence.saved import Reloaded, SavedForm
@@ -105,15 +104,16 @@ def _through_the_trainer(
                 eval_dataset=splits[1].dataset if len(splits) > 1 else None,
                 formatting_func=formatter,
             )
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # A formatter that exits must not decide our exit code.
             stop = f"TRL stops with {type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
             if guard.report.ok:
-                raise CannotRun(clipped(stop, 600), _retold(guard.report, splits).findings) from error
-            return merged([_retold(guard.report, splits), skip(clipped(stop, 160), *_AFTER_PREPARATION)]), None
+                raise CannotRun(_abridged(stop), _retold(guard.report, splits).findings) from error
+            return merged([_retold(guard.report, splits), skip(_abridged(stop, 200), *_AFTER_PREPARATION)]), None
     # Its warnings about attention kernels concern the stand-in.
-    warned = [f"TRL warns: {clipped(text, 400)}" for text in said if "attention" not in text.lower()]
-    report = merged([_retold(guard.report, splits), Report(summary=[_preparation(plan, args), *warned])])
-    return report, guard.train.sequences if guard.train else None
+    warned = [f"TRL warns: {_abridged(text)}" for text in said if "attention" not in text.lower()]
+    sequences = guard.train.sequences if guard.train else None
+    lines = [_preparation(plan, args), *_beyond_the_context(checkpoint, sequences), *warned]
+    return merged([_retold(guard.report, splits), Report(summary=lines)]), sequences
 
 
 def _retold(report: Report, splits: Sequence[PlannedRows]) -> Report:
@@ -131,6 +131,30 @@ def _preparation(plan: Plan, args: Any) -> str:
     others = [f"{key}={value}" for key, value in plan.settings.items() if key != "max_length"]
     length = f"max_length={args.max_length}" + " (its default)" * ("max_length" not in plan.settings)
     return f"prepared by {sft_script.version()} with {', '.join([length, *others])}"
+
+
+def _beyond_the_context(checkpoint: Checkpoint, sequences: SequenceScan | None) -> list[str]:
+    """Not a finding, since a run may extend the context on purpose."""
+    settings = checkpoint.files.json(MODEL)
+    settings = settings.get("text_config") or settings
+    positions = settings.get("max_position_embeddings") or settings.get("n_positions")
+    if sequences is None or not isinstance(positions, int):
+        return []
+    longest = min(sequences.longest, sequences.preparation.max_length or sequences.longest)
+    return [f"rows reach {longest:,} tokens, and {MODEL} gives the model {positions:,} positions"] * (
+        0 < positions < longest
+    )
+
+
+def _abridged(text: str, width: int = 400) -> str:
+    """Its first sentences."""
+    if len(text) <= width:
+        return text
+    return (
+        text[: end + 1]
+        if (end := max(text.rfind(mark, 0, width) for mark in (". ", "! "))) > 0
+        else f"{text[:width]}..."
+    )
 
 
 def _remarks(plan: Plan, splits: Sequence[PlannedRows]) -> Report:

@@ -14,6 +14,7 @@ _ADVICE = {
     ),
     "name the answers with": "name the column of answers with --completion-column, or another with --text-column",
     'remove it with dataset.remove_columns("prompt")': "remove `prompt`; --messages-column messages does that here",
+    "rename it: dataset.rename_column(": "rename it to `messages`; --messages-column NAME does that here",
     "set tokenizer.chat_template": (
         "pass --chat-template (TRL's chat_template_path), or start from the model's instruct version"
     ),
@@ -28,5 +29,6 @@ def retold(finding: Finding, rows: PlannedRows) -> Finding:
         advice = _GUARDED_RUN + ("; or run `tokguard fix` on the folder" if finding.rule == "token-flags" else "")
         return replace(finding, fixed=False, severity=Severity.WARNING, help=advice)
     advice = next((own for start, own in _ADVICE.items() if finding.help.startswith(start)), finding.help)
-    place = [("first at", rows.locate(finding.rows[0]))] if finding.rows else []
+    first = rows.locate(finding.rows[0]) if finding.rows else None
+    place = [("first at", first)] if first and first != f"{rows.sources[0]} row {finding.rows[0]}" else []
     return replace(finding, help=advice, details=(*place, *finding.details))

@@ -16,7 +16,7 @@ from tokguard.integrations.preflight.plan import CannotRun, Input, Plan
 class PlannedRows:
     def __init__(self, inputs: Sequence[Input], plan: Plan, scratch: Path) -> None:
         wanted = [*plan.columns.values(), *filter(None, [plan.settings.get("dataset_text_field")])]
-        sources = [source for entry in inputs for source in entry.sources]
+        self.sources = sources = [source for entry in inputs for source in entry.sources]
         self.name = ", ".join(sources) if len(sources) <= 3 else f"{sources[0]} and {len(sources) - 1:,} more"
         if len(inputs) == 1 and inputs[0].split not in (None, "train"):
             self.name += f" ({inputs[0].split})"
