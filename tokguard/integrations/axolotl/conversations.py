@@ -1,0 +1,103 @@
+"""Rows of `type: chat_template`, as axolotl hands them to the template."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tokguard.evidence import Unavailable
+from tokguard.evidence.inspection import Fault, Inspector
+from tokguard.evidence.layout import Layout
+from tokguard.evidence.rows import RowScan
+from tokguard.evidence.table import HeldRows, Row, Rows, StoredRows, is_list, is_text
+from tokguard.evidence.template import Template
+from tokguard.upstream import axolotl
+
+
+def scan_of_conversations(cfg: Any, entry: Any, rows: Rows, tokenizer: Any) -> RowScan:
+    try:
+        strategy = axolotl.chat_strategy(cfg, entry, tokenizer)
+    except ValueError as error:  # axolotl is about to raise it too.
+        raise Unavailable("axolotl refuses the settings of the chat template") from error
+    prompter = strategy.prompter
+    template, column = Template(tokenizer, prompter.chat_template), prompter.field_messages
+    if column not in rows.columns:
+        return RowScan(rows, template, layout=Layout("unusable", flaw="missing", about=(column,)))
+    layout = Layout("conversation", (column,))
+    if isinstance(rows, StoredRows) and _passes_unchanged(rows, strategy):
+        return RowScan(StoredRows(rows.dataset.select_columns(column)), template, layout=layout)
+    scan = RowScan(_Converted(rows, strategy), template, layout=layout)
+    scan.inspector = _Inspector(layout, template)
+    return scan
+
+
+def _passes_unchanged(rows: StoredRows, strategy: Any) -> bool:
+    """Such rows can be scanned as Arrow holds them, which is many times faster."""
+    prompter = strategy.prompter
+    column = rows.dataset.data.column(prompter.field_messages)
+    if not is_list(column.type) or not pa.types.is_struct(column.type.value_type):
+        return False
+    fields = {field.name: is_text(field.type) for field in column.type.value_type}
+    if fields != {"role": True, "content": True} or any(prompter.message_property_mappings.get(f) != f for f in fields):
+        return False
+    if strategy.split_thinking or prompter.drop_system_message or prompter.chat_template_kwargs:
+        return False
+    roles = {role for chunk in column.chunks for role in pc.unique(chunk.flatten().field("role")).to_pylist()}
+    unread = {prompter.field_system, prompter.field_tools}.isdisjoint(rows.columns)
+    return unread and all(prompter.roles.get(role, role) == role for role in roles)
+
+
+class _Converted(HeldRows):
+    """Converts each row when it is read."""
+
+    def __init__(self, source: Rows, strategy: Any) -> None:
+        self._source, self._strategy, self._prompter = source, strategy, strategy.prompter
+        self.total, self.coverage = source.total, source.coverage
+        self.columns = [self._prompter.field_messages, "tools", "chat_template_kwargs"]
+        wanted = (self._prompter.field_messages, self._prompter.field_system, self._prompter.field_tools)
+        self._read = [name for name in wanted if name in source.columns]
+
+    def has(self, position: int) -> bool:
+        return self._source.has(position)
+
+    def spread(self, count: int) -> list[int]:
+        return self._source.spread(count)
+
+    def row(self, position: int, columns: Sequence[str]) -> Row:
+        return self._converted(self._source.row(position, self._read))
+
+    def each(self, columns: Sequence[str], only: Iterable[int] | None = None) -> Iterator[tuple[int, Row]]:
+        positions: Any = only
+        return ((position, self._converted(row)) for position, row in self._source.each(self._read, positions))
+
+    def _converted(self, row: Row) -> Row:
+        prompter = self._prompter
+        turns = row[prompter.field_messages]
+        try:
+            turns = turns and self._strategy.get_conversation_thread(axolotl.without_nulls(row))
+        except Exception as error:  # Whatever it is, it would end axolotl's preparation.
+            turns = _Unreadable(type(error).__name__, turns)
+        tools = axolotl.without_nulls(row).get(prompter.field_tools) if prompter.field_tools in row else None
+        options = copy.copy(prompter.chat_template_kwargs)
+        return {prompter.field_messages: turns, "tools": tools, "chat_template_kwargs": options}
+
+
+class _Unreadable:
+    def __init__(self, error: str, value: Any) -> None:
+        self.error, self.value = error, value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class _Inspector(Inspector):
+    def inspect(self, row: Row) -> tuple[set[Fault], Hashable]:
+        if isinstance(turns := row[self.layout.columns[0]], _Unreadable):
+            cause = "a message has no role, or other keys than `message_property_mappings:` names"
+            what = cause if turns.error == "KeyError" else f"axolotl raises {turns.error} on the conversation"
+            return {Fault("bad", what)}, None
+        return super().inspect(row)

@@ -1,0 +1,96 @@
+"""The rows of local datasets, as each dataset's `type` reads them."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokguard.config import GuardConfig
+from tokguard.evidence import Unavailable
+from tokguard.evidence.head import Head
+from tokguard.evidence.layout import Layout
+from tokguard.evidence.rows import RowScan
+from tokguard.evidence.table import Rows, StoredRows, rows_of
+from tokguard.guard.judge import judge, rules_on, shielded
+from tokguard.guard.ranks import current_share
+from tokguard.integrations.axolotl.conversations import scan_of_conversations
+from tokguard.report import Report, merged
+from tokguard.upstream import axolotl, storage
+
+
+@dataclass
+class RawRows:
+    report: Report = field(default_factory=Report)
+    checksums: dict[str, str] = field(default_factory=dict)
+    """Of the content of each local dataset, by its name."""
+
+
+def check_raw(cfg: Any, tokenizer: Any, config: GuardConfig) -> RawRows:
+    found = RawRows()
+    for split, entry in entries(cfg):
+        name, report = name_of(entry), Report()
+        with shielded(report, *rules_on(RowScan)):
+            rows = _load(cfg, entry, split)
+            if isinstance(rows, StoredRows):
+                found.checksums[name] = _checksum(rows.dataset)
+            scan = _scan(cfg, entry, rows, tokenizer)
+            scan.run(current_share())
+            report = merged([judge(config, scan, where=name), Report(checked=[f"{rows.coverage} of {name}"])])
+        found.report = merged([found.report, report])
+    return found
+
+
+def entries(cfg: Any) -> Iterator[tuple[str, Any]]:
+    yield from (("train", entry) for entry in cfg.datasets or ())
+    yield from (("test", entry) for entry in cfg.test_datasets or ())
+
+
+def name_of(entry: Any) -> str:
+    files = [entry.data_files] if isinstance(entry.data_files, str) else entry.data_files
+    name = " and ".join(map(str, files or [entry.path]))
+    return name + "".join(f" ({part})" for part in (entry.name, entry.split) if part not in (None, "train"))
+
+
+def _load(cfg: Any, entry: Any, split: str) -> Rows:
+    if not entry.path or not Path(entry.path).exists():
+        raise Unavailable(f"{name_of(entry)} is not a local dataset")
+    try:
+        rows = axolotl.load_rows(cfg, entry, split)
+        return Head(rows).rows if storage.is_stream(rows) else rows_of(rows)
+    except Exception as error:  # axolotl is about to raise it too, unless it has prepared rows.
+        advice = "`tokguard check MODEL --data FILE` names a broken line"
+        raise Unavailable(f"axolotl cannot load {name_of(entry)} ({type(error).__name__}); {advice}") from error
+
+
+def _scan(cfg: Any, entry: Any, rows: Rows, tokenizer: Any) -> RowScan:
+    kind = entry.type
+    if set(rows.columns) >= axolotl.ALREADY_TOKENIZED:
+        return RowScan(rows, None)
+    if cfg.rl or cfg.reward_model or cfg.process_reward_model or cfg.skip_prepare_dataset or cfg.processor_type:
+        raise Unavailable("this kind of run reads its raw rows in a way of its own")
+    if kind == "chat_template":
+        return scan_of_conversations(cfg, entry, rows, tokenizer)
+    if kind == "completion":
+        columns = [entry.field or "text"]
+    elif isinstance(kind, dict):
+        answer = kind.get("field_output") or "output"
+        columns = [kind.get("field_instruction") or "instruction", answer]
+    elif str(kind).partition(":")[0] == "alpaca":
+        columns = ["instruction", "output"]
+    else:
+        raise Unavailable(f"the raw rows of `type: {kind}` are not read")
+    missing = tuple(name for name in columns if name not in rows.columns)
+    return RowScan(
+        rows, None, layout=Layout("unusable", (), "missing", missing) if missing else Layout("text", (*columns,))
+    )
+
+
+def _checksum(dataset: Any) -> str:
+    checksum = 0
+    for column in dataset.data.table.columns:
+        for buffer in (buffer for chunk in column.chunks for buffer in chunk.buffers() if buffer):
+            checksum = zlib.crc32(buffer, checksum)
+    return f"{len(dataset)}:{checksum}"

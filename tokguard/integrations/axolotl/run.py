@@ -1,0 +1,113 @@
+"""One `axolotl preprocess` or `axolotl train`, from the raw rows to the final save."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from datasets import Dataset
+from torch import nn
+
+from tokguard.evidence.model import task_of
+from tokguard.evidence.preparation import Collator
+from tokguard.evidence.rows import RowScan
+from tokguard.guard.judge import skip
+from tokguard.guard.run import Guard
+from tokguard.integrations.axolotl.callback import AxolotlCallback, verify_saves
+from tokguard.integrations.axolotl.ledger import TerminalLedger
+from tokguard.integrations.axolotl.prepared import Prepared
+from tokguard.integrations.axolotl.raw import check_raw, entries
+from tokguard.integrations.axolotl.tokenizer_copy import repair_flags
+from tokguard.integrations.axolotl.tracing import Tracing
+from tokguard.integrations.axolotl.wording import AxolotlConfig, PreparedConfig
+from tokguard.report import merged
+from tokguard.upstream import axolotl
+from tokguard.upstream.patching import replaced
+
+
+class Run:
+    def __init__(self, cfg: Any) -> None:
+        self._cfg, self._settings = cfg, dict(cfg.tokguard or {})
+        self._config = PreparedConfig.model_validate(self._settings)
+        self.guard = Guard(self._config)
+        self.guard.ledger = TerminalLedger(self._config)
+        self.has_trainer = False
+        self._tracing: Tracing | None = None
+        self._patches = ExitStack()
+        self._model: Any = None
+        """Set on the rank that saves."""
+
+    def before_data(self, *, preprocess: bool) -> None:
+        cfg, ledger = self._cfg, self.guard.ledger
+        with ledger.timed():
+            tokenizer, config = axolotl.load_tokenizer(cfg), AxolotlConfig.model_validate(self._settings)
+            flags = repair_flags(cfg, tokenizer, config)
+            raw = check_raw(cfg, tokenizer, config)
+        unread = [skip("`pretraining_dataset` is not read before it is tokenized", RowScan)] * bool(
+            cfg.pretraining_dataset
+        )
+        ledger.conclude(merged([flags, raw.report, *unread]), verdict=preprocess and bool(cfg.rl))
+        if not (cfg.rl or cfg.streaming or cfg.pretraining_dataset) and hasattr(*axolotl.preparation_step()):
+            self._tracing = Tracing(ledger, raw.checksums)
+            traced = partial(self._traced, self._tracing, preprocess)
+            self._patches.enter_context(replaced(*axolotl.preparation_step(), traced))
+
+    def attach(self, trainer: Any) -> None:
+        self.close()
+        cfg, guard, self.has_trainer = self._cfg, self.guard, True
+        self._model = trainer.model if trainer.args.should_save else None
+        if self._tracing is None and not guard.report.checked and not guard.report.skipped:
+            guard.ledger.note(skip("axolotl's `load_datasets` hook did not fire", RowScan))
+        guard.adopt(trainer.processing_class)
+        now = _holds_tokens(trainer.train_dataset) and not task_of(trainer.model, trainer.args)
+        if now:
+            datasets, saves = (trainer.train_dataset, trainer.eval_dataset), trainer.args.should_save
+            self._check_prepared(*datasets, axolotl.collators(trainer), trainer.processing_class, trainer.model, saves)
+        pieces = bool(cfg.pretraining_dataset) or any(entry.type == "completion" for _, entry in entries(cfg))
+        trainer.add_callback(AxolotlCallback(guard, self.verify_output, checked=now, pieces=pieces))
+        verify_saves(trainer, guard)
+        guard.before_save()
+
+    def verify_output(self) -> None:
+        """axolotl saves the tokenizer into the output folder by itself, before step 1 and at the end."""
+        if self._model is not None:
+            self.guard.after_save(self._cfg.output_dir, self._model)
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def _traced(self, tracing: Tracing, preprocess: bool, step: Callable[..., Any]) -> Callable[..., Any]:
+        def prepare(cfg: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+            self.close()
+            with tracing.watching(tokenizer):
+                result = step(cfg, tokenizer, *args, **kwargs)
+            if preprocess and _holds_tokens(result[0]) and not (cfg.reward_model or cfg.process_reward_model):
+                self.guard.adopt(tokenizer)
+                self.guard.no_weights, self.guard.knows_model_config = "`axolotl preprocess` loads no model", False
+                collators = [axolotl.padding_collator(tokenizer)] * 2
+                self._check_prepared(result[0], result[1], collators, tokenizer, nn.Module(), False)
+            return result
+
+        return prepare
+
+    def _check_prepared(
+        self, train: Any, evaluation: Any, collators: Sequence[Collator], tokenizer: Any, model: Any, saves: bool
+    ) -> None:
+        with self.guard.ledger.timed():
+            prepared = Prepared(self._cfg, self._config, self._tracing.lineages if self._tracing else {})
+            prepared.add(train, evaluation if _holds_tokens(evaluation) else None, collators)
+        template = self._template(tokenizer)
+        self.guard.after_data(prepared.splits, model, saves=saves, template_source=template, also=[prepared.report])
+
+    def _template(self, tokenizer: Any) -> str | None:
+        """A dataset may name another template than the tokenizer's."""
+        for entry in (entry for _, entry in entries(self._cfg) if entry.type == "chat_template"):
+            with suppress(ValueError):
+                return axolotl.chat_strategy(self._cfg, entry, tokenizer).prompter.chat_template
+        return None
+
+
+def _holds_tokens(dataset: Any) -> bool:
+    return isinstance(dataset, Dataset) and {"input_ids", "labels"} <= set(dataset.column_names)

@@ -1,0 +1,91 @@
+"""Watches axolotl prepare its rows, to keep their lineage beside its cache and to notice when that is stale."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from tokguard.evidence.flags import live_flags
+from tokguard.guard.judge import shielded
+from tokguard.guard.ledger import Ledger
+from tokguard.integrations.axolotl.lineage import Lineage, Source
+from tokguard.integrations.axolotl.raw import name_of
+from tokguard.report import Report
+from tokguard.upstream import axolotl
+from tokguard.upstream.patching import replaced
+
+Step = Callable[..., Any]
+
+
+class Tracing:
+    def __init__(self, ledger: Ledger, checksums: dict[str, str]) -> None:
+        self.lineages: dict[str, Lineage] = {}
+        """Of `datasets` under "train", and of `test_datasets` under "test"."""
+        self._ledger, self._inputs = ledger, dict(checksums)
+        self._sources: list[Source] = []
+
+    @contextmanager
+    def watching(self, tokenizer: Any) -> Iterator[None]:
+        """Around axolotl's preparation. It changes no row."""
+        steps = {axolotl.tokenizing_step(): self._tokenizing, axolotl.cache_write(): self._writing}
+        steps[axolotl.cache_read()] = self._reading
+        with shielded(Report()):
+            self._inputs["the tokenizer"] = _checksum(tokenizer)
+        with ExitStack() as patches:
+            for place, wrap in steps.items() if all(hasattr(*place) for place in steps) else ():
+                patches.enter_context(replaced(*place, wrap))
+            yield
+
+    def _tokenizing(self, step: Step) -> Step:
+        def tokenize(*args: Any, **kwargs: Any) -> Any:
+            result = step(*args, **kwargs)
+            with shielded(Report()):
+                entry = kwargs["dataset_config"]
+                self._sources.append(Source(name_of(entry), kwargs["dataset"], result[0], entry.type == "completion"))
+            return result
+
+        return tokenize
+
+    def _writing(self, step: Step) -> Step:
+        def write(cfg: Any, dataset: Any, key: str, split: str) -> None:
+            step(cfg, dataset, key, split)
+            sources, self._sources = self._sources, []
+            with self._ledger.timed(), shielded(Report()), suppress(OSError):
+                if all({"input_ids", "labels"} <= set(source.tokenized.column_names) for source in sources):
+                    limit = (split == "test" and cfg.eval_sequence_len) or cfg.sequence_len
+                    truncates = str(cfg.excess_length_strategy).lower() == "truncate"
+                    inputs = {name: self._inputs[name] for name in self._inputs.keys() & _names(sources)}
+                    self.lineages[split] = Lineage.of(sources, limit, truncates, inputs)
+                    self.lineages[split].write(axolotl.cache_folder(cfg, key))
+
+        return write
+
+    def _reading(self, step: Step) -> Step:
+        splits = itertools.cycle(("train", "test"))
+
+        def read(cfg: Any, key: str) -> Any:
+            split = next(splits)
+            lineage = None if cfg.is_preprocess else Lineage.read(axolotl.cache_folder(cfg, key))
+            inputs = lineage.header.inputs if lineage and self._ledger.config.repair else {}
+            # The key covers neither the content of a file nor `tokens:`.
+            if changed := [name for name, then in inputs.items() if self._inputs.get(name, then) != then]:
+                print(f"tokguard: preparing the rows again, since {changed[0]} changed", file=axolotl.terminal())
+                return None
+            if (dataset := step(cfg, key)) is not None and lineage:
+                self.lineages[split] = lineage
+            return dataset
+
+        return read
+
+
+def _names(sources: list[Source]) -> set[str]:
+    return {"the tokenizer", *(source.name for source in sources)}
+
+
+def _checksum(tokenizer: Any) -> str:
+    flags = [(token, sorted(names)) for token, names in sorted(live_flags(tokenizer).items())]
+    state = [len(tokenizer), flags, tokenizer.eos_token, tokenizer.bos_token, tokenizer.chat_template]
+    return hashlib.sha256(repr(state).encode()).hexdigest()
