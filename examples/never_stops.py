@@ -42,7 +42,7 @@ def build(kind: Any, template: str, eos: str) -> Any:
             save_strategy="no",
             use_cpu=True,
             bf16=False,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             report_to="none",
             disable_tqdm=True,
         ),

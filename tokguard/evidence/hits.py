@@ -40,11 +40,13 @@ class Marks(Generic[_Key]):
     def __init__(self, parts: Iterable[Marks[_Key]] = ()) -> None:
         self._arrays: dict[_Key, list[Positions]] = defaultdict(list)
         self._singles: dict[_Key, list[int]] = defaultdict(list)
+        self._sorted: dict[_Key, Positions] = {}
         for part in parts:
             for key in part.kinds():
-                self.add(key, part[key])
+                self._arrays[key] += part._unsorted(key)
 
     def add(self, key: _Key, positions: Positions | int) -> None:
+        self._sorted.pop(key, None)
         if isinstance(positions, int):
             self._singles[key].append(positions)
         elif len(positions):
@@ -55,8 +57,12 @@ class Marks(Generic[_Key]):
 
     def __getitem__(self, key: _Key) -> Positions:
         """Sorted. A packed row stands once for each of its sequences."""
-        singles = np.array(self._singles.get(key, ()), dtype=np.int64)
-        return np.sort(np.concatenate([singles, *self._arrays.get(key, ())]))
+        if key not in self._sorted:
+            self._sorted[key] = np.sort(np.concatenate(self._unsorted(key)))
+        return self._sorted[key]
+
+    def _unsorted(self, key: _Key) -> list[Positions]:
+        return [np.array(self._singles.get(key, ()), dtype=np.int64), *self._arrays.get(key, ())]
 
 
 def clipped(value: object, width: int = 100) -> str:

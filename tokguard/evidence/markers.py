@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 from tokguard.evidence.handler_state import Snapshot
 from tokguard.evidence.template import Template
@@ -36,6 +37,11 @@ class Markers:
         self.opening = prompt[:2]
         """How a server's request starts."""
         self.ends_with_two_eos = ending[-2:] == [self.eos] * 2
+        special = sorted({ABSENT, self.bos, self.pad, self.unk, *self.stops, *self.added})
+        self.last_special = special[-1]
+        below, above = max(pairwise([*special, max(len(tokenizer), special[-1] + 1)]), key=lambda ids: ids[1] - ids[0])
+        self.ordinary = below + 1, above
+        """The widest range of ids that holds no added or special token."""
 
     def name(self, index: int) -> str:
         if index in self.added:

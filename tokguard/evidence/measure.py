@@ -8,20 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokguard.evidence.hits import Marks
 from tokguard.evidence.markers import ABSENT, Markers
 from tokguard.evidence.sieve import lengths_of
+from tokguard.evidence.stretches import Ints, Mask, Stretches
 from tokguard.evidence.table import Positions
 from tokguard.upstream.sft import MASKS
 
 IGNORED = -100
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "seq_lengths", "position_ids", *MASKS)
 _MOST_TRAILING = 8
-_LARGEST_ID = 1 << 22
-Ints = NDArray[Any]
-Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -41,8 +38,9 @@ class Measures:
     stops: Counter[int] = field(default_factory=Counter)
     """How many sequences end in each trained stop token."""
     parts: list[Ints] = field(default_factory=list)
-    seen: Mask = field(default_factory=lambda: np.zeros(0, dtype=bool))
-    targets: Mask = field(default_factory=lambda: np.zeros(0, dtype=bool))
+    seen: set[int] = field(default_factory=set)
+    """The added and special tokens that occur."""
+    targets: set[int] = field(default_factory=set)
     lowest: int = 0
     highest: int = 0
 
@@ -50,20 +48,14 @@ class Measures:
     def merged(cls, parts: Sequence[Measures]) -> Measures:
         whole = cls(Marks(part.marks for part in parts))
         whole.lowest, whole.highest = min(part.lowest for part in parts), max(part.highest for part in parts)
-        whole.make_room()
         for part in parts:
             whole.sums.update(part.sums)
             whole.stops.update(part.stops)
             whole.parts += part.parts
-            whole.seen[: len(part.seen)] |= part.seen | part.targets
-            whole.targets[: len(part.targets)] |= part.targets
+            whole.seen |= part.seen
+            whole.targets |= part.targets
         whole.parts = [np.concatenate([np.zeros((5, 0), dtype=np.int64), *whole.parts], axis=1)]
         return whole
-
-    def make_room(self) -> None:
-        missing = min(self.highest, _LARGEST_ID) + 1 - len(self.seen)
-        if missing > 0:
-            self.seen, self.targets = (np.pad(table, (0, missing)) for table in (self.seen, self.targets))
 
     def per_sequence(self, fact: str) -> Ints:
         return self.parts[0][("row", "length", "first", "last", "digest").index(fact)]
@@ -78,7 +70,11 @@ def measure(batches: Iterable[tuple[Any, Positions]], markers: Markers, cut: Cut
 
 
 def values_of(column: Any) -> Ints:
-    values = column.flatten()
+    if not column.null_count and hasattr(column, "offsets") and len(column):  # flatten() is slower to start.
+        offsets = column.offsets.to_numpy()
+        values = column.values.slice(offsets[0], offsets[-1] - offsets[0])
+    else:
+        values = column.flatten()
     return (values.fill_null(0) if values.null_count else values).to_numpy(zero_copy_only=False)
 
 
@@ -91,20 +87,21 @@ class _Batch:
         self.row_ends = np.cumsum(self.row_lengths)
         self.ids = values_of(batch.column("input_ids"))
         self.labels = self._aligned("labels")
+        if self.labels is not None and self.ids.dtype == np.int32:
+            self.labels = self.labels.astype(np.int32, copy=False)  # Comparing two types is several times slower.
         starts, ends, self.rows = self._sequences()
         self.outer = self._window(starts, ends, cut)
         attention = self._aligned("attention_mask")
         self.unattended = None if attention is None or attention.all() else attention == 0
         if self.unattended is not None:
-            attended = np.flatnonzero(~self.unattended)
-            first, last = np.searchsorted(attended, (starts, ends))
-            attended = np.append(attended, 0)
-            starts, ends = (np.where(last > first, edge, starts) for edge in (attended[first], attended[last - 1] + 1))
+            attended = Stretches(~self.unattended)
+            first, after = attended.first_from(starts), attended.last_before(ends) + 1
+            starts, ends = (np.where(after > first, edge, starts) for edge in (first, after))
         elif self.labels is not None and len(self.ids):
             ends = self._before_masked_padding(starts, ends, self.labels, pad)
         self.lengths = ends - starts
-        self.starts = np.clip(starts, *self.outer)
-        self.ends = np.clip(ends, self.starts, self.outer[1])
+        self.starts = np.minimum(np.maximum(starts, self.outer[0]), self.outer[1])
+        self.ends = np.minimum(np.maximum(ends, self.starts), self.outer[1])
         self.cut_start, self.lost = self.starts > starts, ends - self.ends
         self.cut_end = self.lost > 0
 
@@ -118,35 +115,31 @@ class _Batch:
             return
         ids, starts, ends = self.ids, self.starts, self.ends
         trained, misaligned = self._trained(measures)
-        everything = bool(trained.all())
-        # No token predicts the first one, so it is never a target.
-        if everything:
+        if trained.all():
             counts, last = np.maximum(ends - starts - 1, 0), ends - 1
         else:
-            where = np.flatnonzero(trained)
-            first, after = np.searchsorted(where, (np.minimum(starts + 1, ends), ends))
-            counts, last = after - first, where[after - 1] if len(where) else ends - 1
-        self._note_ids(measures, None if everything else where)
+            targets = Stretches(trained)
+            counts, last = targets.count(starts + 1, ends), targets.last_before(ends)  # Nothing predicts the first.
+        self._note_ids(measures, trained, markers)
         size = ends - starts
         stop = self._stop(last, counts > 0, trained, markers)
         padded = self._padding_trained(trained, markers) & ~misaligned
-        at = self._at
+        first, second, final = self._at(starts), self._at(starts + 1), self._at(ends - 1)
         mark("no-targets", counts == 0)
         mark("masked", counts < size - 1)
         mark("cut", self.cut_start | self._loses_content(stop, markers))
         mark("padding-trained", padded)
         mark("no-stop", (counts > 0) & (stop == ABSENT) & ~padded & ~misaligned)
-        mark("double-bos", (size > 2) & (at(starts) == markers.bos) & (at(starts + 1) == markers.bos) & ~padded)
-        two_eos = (size > 2) & (at(ends - 1) == markers.eos) & (at(ends - 2) == markers.eos)
+        mark("double-bos", (size > 2) & (first == markers.bos) & (second == markers.bos) & ~padded)
+        two_eos = (size > 2) & (final == markers.eos) & (self._at(ends - 2) == markers.eos)
         mark("double-eos", two_eos & (last == ends - 1) & ~padded)
-        mark("no-bos", (size > 0) & ~self.cut_start & self._lacks_bos(markers))
+        mark("no-bos", (size > 0) & ~self.cut_start & _lacks_bos(first, markers))
         measures.sums.update(tokens=int(size.sum()), trained=int(counts.sum()))
-        measures.stops.update(dict(zip(*map(np.ndarray.tolist, np.unique(stop, return_counts=True)), strict=True)))
-        digest = size.copy()
-        for step in range(1, 4):
-            digest = digest * 1_000_003 + at(starts + size * step // 4)
-        digest = digest * 1_000_003 + self._sums(ids, starts, ends)
-        measures.parts.append(np.stack([self.rows, self.lengths, at(starts), at(ends - 1), digest]))
+        measures.stops += Counter({index: int(np.count_nonzero(stop == index)) for index in markers.stops})
+        digest = size
+        for part in (*(self._at(starts + size * step // 4) for step in (1, 2, 3)), self._sums(ids, starts, ends)):
+            digest = digest * 1_000_003 + part
+        measures.parts.append(np.stack([self.rows, self.lengths, first, final, digest]))
 
     def _sequences(self) -> tuple[Ints, Ints, Positions]:
         starts = self.row_ends - self.row_lengths
@@ -175,8 +168,7 @@ class _Batch:
         """Rows that were padded in advance need not come with an attention mask."""
         if not ((self._at(ends - 1) == pad) & (labels.take(ends - 1, mode="clip") == IGNORED)).any():
             return ends
-        real = np.append(-1, np.flatnonzero((self.ids != pad) | (labels != IGNORED)))
-        return np.maximum(real[np.searchsorted(real, ends) - 1] + 1, starts)
+        return np.maximum(Stretches((self.ids != pad) | (labels != IGNORED)).last_before(ends) + 1, starts)
 
     def _loses_content(self, stop: Ints, markers: Markers) -> Mask:
         """A cut that takes only the newline after a trained stop token loses nothing."""
@@ -200,14 +192,16 @@ class _Batch:
                 allowed = mask != 0 if allowed is None else allowed & (mask != 0)
         if labels is None:
             if "labels" in self.batch.schema.names:
-                uneven = self.positions[lengths_of(self.batch.column("labels")) != self.row_lengths]
-                measures.marks.add("labels-uneven", uneven)
-                misaligned = np.isin(self.rows, uneven)
+                uneven = lengths_of(self.batch.column("labels")) != self.row_lengths
+                measures.marks.add("labels-uneven", self.positions[uneven])
+                misaligned[:] = True  # No label of this batch can be matched with its token.
             return np.ones(len(self.ids), dtype=bool) if allowed is None else allowed, misaligned
         trained = labels != IGNORED
         if allowed is not None:
             measures.marks.add("mask-ignored", self.rows[self._count(trained & ~allowed, self.starts + 1) > 0])
-        if (differing := (labels != self.ids) & trained).any():
+        differing = labels != self.ids
+        differing &= trained
+        if differing.any():
             # Noise on a few inputs is a known technique; a shift changes most of a row.
             shifted = self._count(differing, self.starts) * 2 > self._count(trained, self.starts)
             opening = labels.take(self.starts + np.arange(4)[:, None], mode="clip")
@@ -219,29 +213,19 @@ class _Batch:
             misaligned = shifted | filled
         return trained, misaligned
 
-    def _note_ids(self, measures: Measures, targets: Ints | None) -> None:
-        ids = self.ids
-        inside: Mask | None
-        if (self.cut_start | self.cut_end).any():
-            edges = np.zeros(len(ids) + 1, dtype=np.int8)
-            kept = self.ends > self.starts
-            edges[self.starts[kept]] += 1
-            edges[self.ends[kept]] -= 1
-            inside = np.cumsum(edges[:-1], dtype=np.int8).view(bool)
-        else:
-            inside = None if self.unattended is None else ~self.unattended
-        target_ids = None if targets is None else ids[targets if inside is None else targets[inside[targets]]]
-        if inside is not None:
-            ids = ids[inside]
-        lowest, highest = int(ids.min(initial=0)), int(ids.max(initial=0))
-        measures.lowest, measures.highest = min(measures.lowest, lowest), max(measures.highest, highest)
-        measures.make_room()
-        if lowest < 0 or highest > _LARGEST_ID:
-            return
-        if target_ids is None:
-            measures.targets[ids] = True
-        else:
-            measures.seen[ids] = measures.targets[target_ids] = True
+    def _note_ids(self, measures: Measures, trained: Mask, markers: Markers) -> None:
+        ids, (low, high) = self.ids, markers.ordinary
+        highest = int(ids.max())
+        places = np.flatnonzero(ids < low if highest < high else (ids < low) | (ids >= high))
+        measures.highest = max(measures.highest, highest)
+        measures.lowest = min(measures.lowest, int(ids[places].min(initial=0)))
+        if self.lengths.sum() < len(ids) or self.cut_start.any() or self.cut_end.any():
+            owners = np.searchsorted(self.starts, places, side="right") - 1
+            places = places[(owners >= 0) & (places < self.ends[owners])]
+        found = ids[places]
+        special = (found >= 0) & (found <= markers.last_special)
+        measures.seen.update(_distinct(found[special]))
+        measures.targets.update(_distinct(found[special & trained[places]]))
 
     def _stop(self, last: Ints, open_rows: Mask, trained: Mask, markers: Markers) -> Ints:
         """The trained stop token that ends each sequence, allowing for what a template writes after it."""
@@ -269,26 +253,17 @@ class _Batch:
         # Text can start with unknown tokens, but then the rows are not all of one length.
         on_the_left = markers.pad != markers.unk or (len(starts) > 2 and np.ptp(ends - starts) == 0)
         for edge in (starts, ends - run) if on_the_left else (ends - run,):
-            found = ends - starts > run
-            for step in range(run):
+            found = (ends - starts > run) & (self._at(edge) == markers.pad)
+            for step in range(run) if found.any() else ():
                 found &= (self._at(edge + step) == markers.pad) & trained.take(edge + step, mode="clip")
             padded |= found
         return padded
-
-    def _lacks_bos(self, markers: Markers) -> Mask:
-        first, opening = self._at(self.starts), markers.opening
-        if markers.adds_bos:
-            return ~_among(first, [markers.bos, markers.pad, *opening[:1]])
-        if len(opening) == 2 and opening[0] == markers.bos and opening[1] in markers.chat:
-            return first == opening[1]
-        return np.zeros(len(first), dtype=bool)
 
     def _at(self, indices: Ints) -> Ints:
         return self.ids.take(indices, mode="clip")
 
     def _count(self, flags: Mask, starts: Ints, ends: Ints | None = None) -> Ints:
-        first, after = np.searchsorted(np.flatnonzero(flags), (starts, self.ends if ends is None else ends))
-        return np.maximum(after - first, 0)
+        return Stretches(flags).count(starts, self.ends if ends is None else ends)
 
     @staticmethod
     def _sums(values: Ints, starts: Ints, ends: Ints) -> Ints:
@@ -297,5 +272,20 @@ class _Batch:
         return np.add.reduceat(values, edges, dtype=values.dtype)[::2] + values.take(ends - 1, mode="clip")
 
 
+def _lacks_bos(first: Ints, markers: Markers) -> Mask:
+    opening = markers.opening
+    if markers.adds_bos:
+        return ~_among(first, [markers.bos, markers.pad, *opening[:1]])
+    if len(opening) == 2 and opening[0] == markers.bos and opening[1] in markers.chat:
+        return first == opening[1]
+    return np.zeros(len(first), dtype=bool)
+
+
+def _distinct(ids: Ints) -> list[int]:
+    """Faster than np.unique where the ids lie close together."""
+    lowest = ids.min() if len(ids) else 0
+    return (np.flatnonzero(np.bincount(ids - lowest)) + lowest).tolist()
+
+
 def _among(values: Ints, few: Sequence[int]) -> Mask:
-    return (values[:, None] == np.array(few, dtype=np.int64)).any(axis=1)
+    return (values == np.array(few, dtype=np.int64)[:, None]).any(axis=0)

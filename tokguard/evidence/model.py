@@ -79,7 +79,9 @@ class RowsAndBounds:
     def unwritable(self) -> Hits:
         """Rows with a target that the output layer lacks, although the embedding has it."""
         size, outputs = self.bounds.size, self.bounds.outputs
-        lacking = np.flatnonzero(self.sequences.measures.targets[outputs:size]) + outputs
+        sequences = self.sequences
+        only_read = {index for index in sequences.markers.added if not sequences.holds(index, as_target=True)}
+        lacking = list(set(range(outputs, min(size, sequences.measures.highest + 1))) - only_read)
         return self.sequences.hits(
             self.sequences.rows_with(lambda ids: np.isin(ids, lacking)) if len(lacking) else NO_ROWS
         )

@@ -262,9 +262,8 @@ class SequenceScan:
         return self.hits(np.array(sorted(found), dtype=np.int64), "starts")
 
     def holds(self, index: int, *, as_target: bool = False) -> bool:
-        table = self.at_the_loss.targets if as_target and self._sample else None
-        table = table if table is not None else self.measures.targets if as_target else self.measures.seen
-        return 0 <= index < len(table) and bool(table[index])
+        """For added and special tokens only."""
+        return index in (self.at_the_loss.targets if as_target else self.measures.seen)
 
     def each(self, only: Positions | None = None) -> Iterator[tuple[int, Any]]:
         """Each row's ids, after truncation."""

@@ -46,6 +46,8 @@ def sift(batch: Any, inspector: Inspector) -> tuple[Mask, Hashes | None]:
 
 
 def lengths_of(column: Any) -> NDArray[np.int64]:
+    if not column.null_count and hasattr(column, "offsets") and len(column):
+        return np.diff(column.offsets.to_numpy()).astype(np.int64)
     return pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
 
 

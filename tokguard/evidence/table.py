@@ -59,7 +59,7 @@ class StoredRows:
         positions = np.arange(self.total) if only is None else np.asarray(only, dtype=np.int64)
         stored = positions if self._stored is None else self._stored[positions]
         if np.any(stored[1:] < stored[:-1]):
-            order = np.argsort(stored)
+            order = _order(stored)
             positions, stored = positions[order], stored[order]
         end = 0
         for number, batch in enumerate(_bounded(self.dataset.data.table.select(list(columns)))):
@@ -148,6 +148,14 @@ def is_text(kind: Any) -> bool:
 
 def _spread(total: int, count: int) -> list[int]:
     return np.unique(np.linspace(0, total - 1, min(total, count)).round().astype(int)).tolist()
+
+
+def _order(stored: Positions) -> Positions:
+    """np.argsort, which for a shuffle without repeats needs no sorting."""
+    order = np.full(stored.max() + 1, -1)
+    order[stored] = np.arange(len(stored))
+    order = order[order >= 0]
+    return order if len(order) == len(stored) else np.argsort(stored)
 
 
 def _bounded(table: Any) -> Iterator[Any]:

@@ -1,0 +1,51 @@
+"""Seeded, distinct rows on disk, and tokenizers in local folders."""
+
+import shutil
+
+import numpy as np
+from datasets import Dataset, load_from_disk
+from transformers import AutoTokenizer
+
+import kit
+
+
+class Corpus:
+    def __init__(self, folder, size):
+        self.folder, self.size = folder, size
+        self.cold = {}
+        """TRL's preparation time for each kind of rows, once it is measured."""
+
+    def tokenizer_folder(self, name=kit.CHAT, specials=0):
+        folder = self.folder / f"{name.rpartition('/')[2]}-{specials}"
+        if not folder.exists():
+            tok = kit.tokenizer(name)
+            tok.add_tokens([f"<|reserved_{i}|>" for i in range(specials)], special_tokens=True)
+            tok.save_pretrained(folder)
+        return folder
+
+    def tokenizer(self, *args):
+        return AutoTokenizer.from_pretrained(self.tokenizer_folder(*args))
+
+    def rows(self, kind, size=None, tokens=230, *, cold=False):
+        """`cold` leaves no cache of an earlier preparation."""
+        size = size or self.size
+        folder = self.folder / f"{kind}-{size}-{tokens}"
+        if cold:
+            shutil.rmtree(folder, ignore_errors=True)
+        if not folder.exists():
+            Dataset.from_dict(self._columns(kind, size, tokens)).save_to_disk(folder)
+        return load_from_disk(folder)
+
+    def _columns(self, kind, size, tokens):
+        pieces = kit.tokenizer().convert_ids_to_tokens(list(range(300, 12_000)))
+        words = np.array([piece[1:] for piece in pieces if piece[0] == "Ġ" and piece.isalpha() and piece[1:].isascii()])
+        random = np.random.default_rng(0)
+
+        def texts(length):
+            lengths = random.integers(length * 3 // 4, length * 5 // 4, size)
+            return [" ".join(words[random.integers(len(words), size=count)].tolist()) + "." for count in lengths]
+
+        if kind == "text":
+            return {"text": texts(tokens)}
+        spoken = tokens - 32  # The template writes the rest.
+        return {"messages": list(map(kit.dialogue, texts(spoken // 3), texts(spoken - spoken // 3)))}

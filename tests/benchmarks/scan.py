@@ -1,0 +1,86 @@
+"""Every rule on prepared rows, against the least that reading them can cost."""
+
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
+from benchmarks.timing import fastest, show
+from datasets import Dataset
+from trl import SFTConfig
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+from tokguard import GuardConfig
+from tokguard.evidence.markers import Markers
+from tokguard.evidence.preparation import inferred
+from tokguard.evidence.sequences import SequenceScan
+from tokguard.evidence.share import Share
+from tokguard.evidence.summary import summarize
+from tokguard.evidence.table import rows_of
+from tokguard.evidence.template import Template
+from tokguard.guard.judge import judge
+
+import kit
+
+# As TRL stores them.
+SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int64())})
+
+
+def prepared(corpus, size, tok, masked):
+    path, random = corpus.folder / f"prepared-{size}-{masked}.arrow", np.random.default_rng(0)
+    with pa.ipc.new_stream(path, SCHEMA) as file:
+        for start in range(0, size, 1000):
+            lengths = random.integers(172, 288, min(1000, size - start))
+            offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
+            ids = random.integers(300, len(tok), offsets[-1]).astype(np.int32)
+            ids[offsets[1:] - 1] = tok.eos_token_id
+            labels = ids.astype(np.int64)
+            labels[np.arange(len(ids)) - np.repeat(offsets[:-1], lengths) < 90 * masked] = -100
+            file.write(pa.record_batch([pa.ListArray.from_arrays(offsets, values) for values in (ids, labels)], SCHEMA))
+    return Dataset.from_file(str(path)), path
+
+
+def floor(rows):
+    for batch in rows.data.table.to_batches():
+        for column in batch.columns:
+            column.values.to_numpy().max()
+
+
+def heap(work):
+    """The peak of Python's and numpy's memory, and the most that Arrow held."""
+    pool = pa.proxy_memory_pool(usual := pa.default_memory_pool())
+    pa.set_memory_pool(pool)
+    tracemalloc.start()
+    try:
+        work()
+        return (tracemalloc.get_traced_memory()[1] + pool.max_memory()) / 1e6
+    finally:
+        tracemalloc.stop()
+        pa.set_memory_pool(usual)
+
+
+def prepared_rows(corpus):
+    """the scan of prepared rows, against one numpy pass (max) over the same buffers"""
+    tok = corpus.tokenizer()
+    markers, args = Markers(Template(tok)), SFTConfig(**kit.QUICK, max_length=None)
+
+    def scan(rows):
+        preparation = inferred(rows_of(rows), args, False, DataCollatorForLanguageModeling(tok.pad_token_id))
+        sequences = SequenceScan(preparation, markers)
+        sequences.run(Share())
+        assert judge(GuardConfig(), sequences).findings == []
+        assert sequences.total == len(rows)
+        summarize(sequences)
+
+    for masked, labels in enumerate(("all trained", "prompts masked")):
+        few, small_file = prepared(corpus, corpus.size, tok, masked)
+        many, large_file = prepared(corpus, 10 * corpus.size, tok, masked)
+        shuffled = many.shuffle(seed=0, keep_in_memory=True)
+        works = [lambda rows=rows: scan(rows) for rows in (few, many, shuffled)]
+        small, plain, mixed, least = fastest(*works, lambda rows=many: floor(rows), rounds=3)
+        for order, time in (("", plain), (", shuffled", mixed)):
+            show(
+                f"{len(many):,} rows, {labels}{order}", time / least, "x", f"{time:.2f} s against {least:.2f} s", most=8
+            )
+        show(f"  against {len(few):,} rows, row for row", plain / small / 10, "x", most=1.2)
+        show("  heap, shuffled", heap(works[2]), "MB", most=200)
+        small_file.unlink(), large_file.unlink()
