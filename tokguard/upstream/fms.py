@@ -33,7 +33,7 @@ def filter_step() -> Place:
 
 def template_formatter(handler: Any, options: dict[str, Any]) -> Callable[[dict[str, Any]], Any] | None:
     """A row's text, if this is the handler behind `dataset_text_field`, `data_formatter_template` and custom Jinja."""
-    if handler is not getattr(import_module("tuning.data.data_handlers"), "apply_custom_jinja_template", None):
+    if handler is not import_module("tuning.data.data_handlers").apply_custom_jinja_template:
         return None
     return lambda row: next(iter(handler(dict(row), **options["fn_kwargs"]).values()))
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import copy
+import json
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokguard.evidence import Unavailable
-from tokguard.evidence.inspection import Fault, Inspector
+from tokguard.evidence.inspection import CALL_KEYS, REASONING_KEYS, Fault, Inspector
 from tokguard.evidence.layout import Layout
 from tokguard.evidence.rows import RowScan
 from tokguard.evidence.table import HeldRows, Row, Rows, StoredRows, is_list, is_text
-from tokguard.evidence.template import Template
+from tokguard.evidence.template import Message, Template
 from tokguard.upstream import axolotl
 
 
@@ -57,9 +58,10 @@ class _Converted(HeldRows):
     def __init__(self, source: Rows, strategy: Any) -> None:
         self._source, self._strategy, self._prompter = source, strategy, strategy.prompter
         self.total, self.coverage = source.total, source.coverage
-        self.columns = [self._prompter.field_messages, "tools", "chat_template_kwargs"]
         wanted = (self._prompter.field_messages, self._prompter.field_system, self._prompter.field_tools)
         self._read = [name for name in wanted if name in source.columns]
+        self.columns = [wanted[0], *["tools"] * (wanted[2] in self._read)]
+        self.columns += ["chat_template_kwargs"] * bool(self._prompter.chat_template_kwargs)
 
     def has(self, position: int) -> bool:
         return self._source.has(position)
@@ -75,29 +77,44 @@ class _Converted(HeldRows):
         return ((position, self._converted(row)) for position, row in self._source.each(self._read, positions))
 
     def _converted(self, row: Row) -> Row:
-        prompter = self._prompter
-        turns = row[prompter.field_messages]
+        prompter, given = self._prompter, row[self._prompter.field_messages]
+        row = axolotl.without_nulls(row)
         try:
-            turns = turns and self._strategy.get_conversation_thread(axolotl.without_nulls(row))
+            turns = given and self._strategy.get_conversation_thread(row)
+        except KeyError:
+            what = "a message has no role, or other keys than `message_property_mappings:` names"
+            turns = _Faulty(Fault("bad", what), given)
         except Exception as error:  # Whatever it is, it would end axolotl's preparation.
-            turns = _Unreadable(type(error).__name__, turns)
-        tools = axolotl.without_nulls(row).get(prompter.field_tools) if prompter.field_tools in row else None
-        options = copy.copy(prompter.chat_template_kwargs)
-        return {prompter.field_messages: turns, "tools": tools, "chat_template_kwargs": options}
+            turns = _Faulty(Fault("bad", f"axolotl raises {type(error).__name__} on the conversation"), given)
+        else:
+            turns = (turns and self._loss(given, turns)) or turns
+        options = {"tools": row.get(prompter.field_tools), "chat_template_kwargs": dict(prompter.chat_template_kwargs)}
+        return {prompter.field_messages: turns} | {name: options[name] for name in self.columns[1:]}
+
+    def _loss(self, given: Any, turns: list[Message]) -> _Faulty | None:
+        """axolotl passes on only those keys of a message that it finds in the template's source."""
+        messages = json.loads(given) if isinstance(given, str) else given
+        thinking = (*REASONING_KEYS, self._prompter.field_thinking, self._prompter.template_thinking_key)
+        for what, keys, part in (("tool calls", CALL_KEYS, slice(None)), ("reasoning", thinking, slice(-1, None))):
+            held = [key for message in messages[part] for key in keys if message.get(key)]
+            if held and not any(turn.get(key) for turn in turns[part] for key in keys):
+                fix = f"use a chat template that writes `message.{held[0]}`"
+                return _Faulty(Fault("dropped", f"axolotl hands the chat template no {what}", fix), given)
+        return None
 
 
-class _Unreadable:
-    def __init__(self, error: str, value: Any) -> None:
-        self.error, self.value = error, value
+@dataclass(frozen=True)
+class _Faulty:
+    """Stands in for the turns of a conversation that axolotl cannot convert, or converts with a loss."""
+
+    fault: Fault
+    given: Any
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return repr(self.given)
 
 
 class _Inspector(Inspector):
     def inspect(self, row: Row) -> tuple[set[Fault], Hashable]:
-        if isinstance(turns := row[self.layout.columns[0]], _Unreadable):
-            cause = "a message has no role, or other keys than `message_property_mappings:` names"
-            what = cause if turns.error == "KeyError" else f"axolotl raises {turns.error} on the conversation"
-            return {Fault("bad", what)}, None
-        return super().inspect(row)
+        turns = row[self.layout.columns[0]]
+        return ({turns.fault}, None) if isinstance(turns, _Faulty) else super().inspect(row)

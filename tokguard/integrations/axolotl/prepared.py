@@ -50,8 +50,10 @@ class Prepared:
                 self._add(*part, limit, pieces)
 
     def _judge_left_out(self, lineage: Lineage, kept: Positions, where: str | None) -> None:
+        left_out = lineage.left_out(kept)
         self._config.number(where, lineage.locate)
-        self.report = merged([self.report, judge(self._config, lineage.left_out(kept), where=where)])
+        self._config.note_longest(left_out.longest if left_out.longest > left_out.limit else 0)
+        self.report = merged([self.report, judge(self._config, left_out, where=where)])
 
     def _add_traced(self, name: str | None, rows: Any, collator: Collator, lineage: Lineage, own: Positions) -> None:
         """Pieces of documents need not end in a stop token, so they are judged apart from whole rows."""

@@ -62,6 +62,12 @@ class PreparedConfig(AxolotlConfig):
 
     _numberings: dict[str | None, Numbering] = {}  # noqa: RUF012 (pydantic copies it for each instance)
 
+    _longest: int = 0
+
+    def note_longest(self, length: int) -> None:
+        """The length of a row before axolotl cut it."""
+        self._longest = max(self._longest, length)
+
     def number(self, where: str | None, numbering: Numbering) -> None:
         self._numberings[where] = numbering
 
@@ -73,6 +79,9 @@ class PreparedConfig(AxolotlConfig):
         first, *others = by_dataset or [""]
         places = [("rows of", first)] * bool(first)
         places += [("also in", f"{name}: {', '.join(map(str, by_dataset[name][:8]))}") for name in others]
+        if self._longest:
+            advice = finding.help.replace("raise the length limit", f"raise max_length to {self._longest:,}")
+            finding = replace(finding, help=advice)
         return replace(
             super()._retold(finding),
             rows=tuple(by_dataset[first]),
