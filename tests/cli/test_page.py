@@ -73,6 +73,13 @@ def test_the_histogram_holds_every_row_in_its_bin(cli, jsonl, model, lengths, li
     assert len(bins) <= 65
 
 
+def test_rows_that_lose_only_a_newline_are_told_from_truncated_ones(cli, jsonl, model):
+    data = jsonl(lambda i: kit.chat_row(1))
+    (length,) = re.findall(r"longest (\d+)", written(cli, model, "--data", data).text)
+    page = written(cli, model, "--data", data, "--max-length", int(length) - 1)
+    assert ("Of those over max_length, 12" in page.text, "[truncated]" in page.text) == (True, False)
+
+
 def test_a_page_without_tokens_shows_the_findings_and_what_was_skipped(cli, jsonl, model):
     page = written(cli, model, "--data", jsonl(lambda i: {"body": "text"}))
     assert all(part in page.text for part in ("error[bad-columns]", "Not checked", "stop-not-trained"))

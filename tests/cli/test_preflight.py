@@ -271,6 +271,7 @@ def test_a_formatter_is_used_and_its_failure_names_the_row(cli, jsonl, model):
         (["--data", "broken.jsonl"], "broken.jsonl line 2"),
         (["--data", "images.jsonl"], "rows with images"),
         (["--max-length", "8"], "--max-length needs rows"),
+        (["--data", "train.jsonl", "--max-length", 10**30], "--max-length 0"),
         (["train.jsonl"], "put --data before it"),
         (["--data", "train.jsonl", "x.jsonl", "--eval-data", "train.jsonl"], "unclear what x.jsonl is"),
         (["--data", "train.jsonl", "--subset", "en"], "a file has no subsets"),

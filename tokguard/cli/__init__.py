@@ -1,6 +1,7 @@
 """The `tokguard` command."""
 
 import io
+import signal
 import sys
 
 import typer
@@ -28,4 +29,5 @@ for command in (fix, diff, explain):
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Rows hold characters that a redirected stdout on Windows lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled CI job still removes the scratch folder.
     app(prog_name="tokguard")

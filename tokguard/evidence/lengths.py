@@ -30,8 +30,14 @@ class Lengths:
     def __init__(self, sequences: SequenceScan) -> None:
         self._sorted = np.sort(sequences.measures.per_sequence("length"))
         self.max_length = sequences.preparation.max_length
+        self._cut_at, self._cut = sequences.preparation.cut.limit, len(sequences.measures.marks["cut"])
         self.rows, self.tokens = len(self._sorted), int(self._sorted.sum())
         self.shortest, self.median, self.longest = (self._share(share) for share in (0, 0.5, 1))
+
+    @property
+    def barely_over(self) -> int:
+        """Rows over `max_length` that `truncated` excuses, since they lose only what follows their stop token."""
+        return self.loss(self._cut_at).rows - self._cut if self._cut_at else 0
 
     def bins(self) -> list[Bin]:
         """Of one width, except that the last takes in the outliers, which would squeeze the others into a corner."""

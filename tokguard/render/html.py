@@ -31,7 +31,7 @@ def page(
         verdict=verdict(report),
         level=next((finding.severity for finding in problems(report)), "sound"),
         skipped=skipped_by_reason(report),
-        lengths=Lengths(sequences) if sequences else None,
+        lengths=Lengths(sequences) if sequences and sequences.longest else None,
         splits_rows=bool(sequences and sequences.preparation.packed and not sequences.preparation.cut.limit),
         rows=Markup(rows.html()) if rows and rows.rows else None,
         preview_style=Markup(preview.STYLE),

@@ -14,10 +14,13 @@ from tokguard.integrations.preflight.plan import CannotRun
 from tokguard.integrations.trl import GuardedSFTTrainer
 from tokguard.upstream import sft_script
 
+_LONGEST = 2**31 - 1
 _ON_ANY_MACHINE = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
 
 
 def arguments(settings: Mapping[str, Any], scratch: Path) -> Any:
+    if (settings.get("max_length") or 0) > _LONGEST:
+        raise CannotRun(f"max_length is above {_LONGEST:,}; for no limit, pass --max-length 0")
     try:
         return SFTConfig(str(scratch / "run"), **_ON_ANY_MACHINE, **settings)
     except (TypeError, ValueError) as error:
