@@ -125,7 +125,7 @@ class RowScan:
         """What these rows say."""
         return {position: repr(row) for position, row in self.rows.each(self._read_columns, positions)}
 
-    def gists(self, positions: Positions) -> dict[int, Hashable]:
+    def gists(self, positions: Positions) -> dict[int, str]:
         """Equal for rows that are duplicates, apart from what tokenizers and templates drop by design."""
         return {position: self.inspector.gist(row) for position, row in self.rows.each(self._read_columns, positions)}
 

@@ -104,7 +104,9 @@ class SequenceScan:
             return self.hits(own, show)
         sampled = np.array(sorted(self.collation.results))
         found = _except(self._sample.marks[name], without)
-        if np.array_equal(found, np.intersect1d(own, sampled)) or not len(found):
+        # Beside a longer row, padding evens out labels of the wrong length.
+        confirmed = np.isin(found, own).all() and name == "labels-uneven"
+        if confirmed or np.array_equal(found, np.intersect1d(own, sampled)) or not len(found):
             return self.hits(own if len(found) else NO_ROWS, show)
         note = ("measured on", f"{len(sampled):,} of {self.rows.total:,} rows, through {self.collation.name}")
         hits = self.hits(found, show)
@@ -256,9 +258,12 @@ class SequenceScan:
         groups: dict[int, list[int]] = defaultdict(list)
         for position, ids in self.each(suspects) if len(suspects) else ():
             groups[hash(ids.tobytes())].append(position)
-        twins = [group for group in groups.values() if len(group) > 1]
-        content = self.raw.gists(np.array([at for group in twins for at in group], dtype=np.int64)) if twins else {}
-        found = [at for group in twins if len({content[at] for at in group}) > 1 for at in group]
+        twins = list(groups.values())
+        for read in (self.raw.content, self.raw.gists):  # The first is the faster, and clears exact duplicates.
+            twins = [group for group in twins if len(group) > 1]
+            said = read(np.array([at for group in twins for at in group], dtype=np.int64)) if twins else {}
+            twins = [group for group in twins if len({said[at] for at in group}) > 1]
+        found = [at for group in twins for at in group]
         return self.hits(np.array(sorted(found), dtype=np.int64), "starts")
 
     def holds(self, index: int, *, as_target: bool = False) -> bool:

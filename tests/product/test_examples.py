@@ -1,0 +1,45 @@
+"""The scripts in examples/, on real weights. Those for the hosts are run in tests/hosts."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import kit
+
+pytestmark = [pytest.mark.slow, pytest.mark.current_stack]
+
+
+def output_of(script, *arguments):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 1500}
+    done = subprocess.run([sys.executable, kit.ROOT / script, *arguments], **options)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def test_the_demo_stops_a_handler_repairs_flags_and_verifies_its_checkpoint():
+    steps = (r"error\[handler-not-batched\]", r"fixed\[token-flags\]", "no problems", "train_loss", "the seal holds")
+    assert re.search(".*".join(steps), output_of("examples/demo.py"), re.DOTALL)
+
+
+def test_the_base_model_runs_on_unguarded_and_stops_with_the_advised_fix():
+    output = output_of("examples/never_stops.py")
+    unguarded, advised = map(int, re.findall(r"(\d) of 8 answers stop", output))
+    assert unguarded <= 2
+    assert advised >= 7
+    assert re.search(r"error\[token-untrained\].*stopped before step 1", output, re.DOTALL)
+    (in_the_readme,) = re.findall(r"```text\n(.*?)```", (kit.ROOT / "README.md").read_text(), re.DOTALL)
+    assert in_the_readme in output
+
+
+def test_no_script_is_left_without_a_test():
+    tests = "".join(file.read_text() for file in (kit.ROOT / "tests").rglob("*.py"))
+    scripts = [file for file in (kit.ROOT / "examples").rglob("*") if file.suffix in (".py", ".yml", ".yaml", ".sh")]
+    assert [script.name for script in scripts if script.name not in tests] == []
+
+
+def test_the_benchmark_runs():
+    sections = ("whole", "steps", "scan", "save", "map")
+    output = output_of("tests/benchmarks/run.py", *sections, "--rows", "100")
+    assert re.findall(r"^(\w+): ", output, re.MULTILINE) == list(sections)
