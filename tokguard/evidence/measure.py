@@ -151,7 +151,9 @@ class _Batch:
                 return ends - lengths, ends, np.repeat(self.positions, lengths_of(column))
         position_ids = self._aligned("position_ids")
         if position_ids is not None and len(restarts := np.flatnonzero(position_ids[1:] == 1)) > len(starts):
-            starts = np.union1d(starts, restarts)
+            # axolotl numbers the padding that ends a packed row like one more sequence.
+            last = self.ids[self.row_ends[np.searchsorted(self.row_ends, restarts, side="right")] - 1]
+            starts = np.union1d(starts, restarts[(self.ids[restarts] != last) | (self.ids[restarts + 1] != last)])
             owners = np.searchsorted(self.row_ends, starts, side="right")
             return starts, np.append(starts[1:], len(self.ids)), self.positions[owners]
         return starts, self.row_ends, self.positions
