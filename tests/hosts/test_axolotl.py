@@ -1,5 +1,6 @@
 """The plugin inside the real axolotl."""
 
+import importlib.util
 import json
 import re
 import shutil
@@ -127,6 +128,30 @@ def test_a_pretraining_stream_raises_no_alarm(packing):
     assert not kit.alarms(report)
     assert "rows of a stream" in report.checked[0]
     assert_sealed(*SAVES)
+
+
+def test_the_padding_of_a_packed_stream_is_not_taken_for_a_masked_row():
+    Path("corpus").mkdir()
+    datasets = [entry("corpus/train.jsonl", alpaca_row, "alpaca") | {"path": "corpus"}]
+    report = succeeding("train", datasets=datasets, streaming=True, sequence_len=320, **PACKING).report
+    assert not report.findings
+    assert "100% end in a trained <|done|>" in report.summary[0]
+
+
+def test_under_mistral_common_the_raw_rows_are_checked_and_the_rest_is_listed_as_skipped():
+    package = Path(importlib.util.find_spec("mistral_common").origin).parent
+    kit.model_for(folders.small(), vocab_size=32000).save_pretrained("model")
+    shutil.copy(package / "data/tokenizer.model.v1", "model")
+    run = succeeding("train", datasets=chats(), tokenizer_use_mistral_common=True)
+    assert "mistral-common" in dict(run.report.skipped)["stop-not-trained"]
+    assert "no problems in all 24 rows of rows.jsonl" in run.output
+
+
+def test_a_broken_line_gets_its_number():
+    Path("rows.jsonl").write_text('{"text": "a"}\n{"text": "Secret" "b"}\n{"text": "c"}\n')
+    error = attempt("preprocess", datasets=[{"path": "rows.jsonl", "type": "completion"}]).error
+    assert error.startswith("DataError: rows.jsonl line 2")
+    assert "Secret" not in error
 
 
 def test_a_preference_run_gets_the_tokenizer_and_save_checks():

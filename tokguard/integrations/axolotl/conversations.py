@@ -25,7 +25,8 @@ def scan_of_conversations(cfg: Any, entry: Any, rows: Rows, tokenizer: Any) -> R
     except ValueError as error:  # axolotl is about to raise it too.
         raise Unavailable("axolotl refuses the settings of the chat template") from error
     prompter = strategy.prompter
-    template, column = Template(tokenizer, prompter.chat_template), prompter.field_messages
+    column = prompter.field_messages
+    template = None if cfg.tokenizer_use_mistral_common else Template(tokenizer, prompter.chat_template)
     if column not in rows.columns:
         return RowScan(rows, template, layout=Layout("unusable", flaw="missing", about=(column,)))
     layout = Layout("conversation", (column,))

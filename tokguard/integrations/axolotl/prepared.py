@@ -11,6 +11,7 @@ import numpy as np
 
 from tokguard.evidence.left_out import LeftOut
 from tokguard.evidence.preparation import Collator, inferred
+from tokguard.evidence.sequences import OUT_OF_SIGHT
 from tokguard.evidence.table import Positions, StoredRows
 from tokguard.guard.judge import judge, rules_on, shielded
 from tokguard.guard.run import Split
@@ -20,7 +21,7 @@ from tokguard.integrations.axolotl.wording import PreparedConfig
 from tokguard.report import Report, Skipped, merged
 
 _EVALUATION = "the evaluation set"
-_NO_LINEAGE = "the rows were prepared out of the guard's sight; `axolotl preprocess` restores them and their numbers"
+_HINT = "; for this rule and for row numbers, run `axolotl preprocess`"
 
 
 class Prepared:
@@ -43,7 +44,8 @@ class Prepared:
                 for part, own in zip(group, found, strict=True):
                     self._add_traced(*part, lineage, own)
                 continue
-            self.report.skipped += [Skipped(rule, _NO_LINEAGE) for rule in rules_on(LeftOut) if group]
+            reason = OUT_OF_SIGHT + _HINT * (not self._cfg.skip_prepare_dataset)
+            self.report.skipped += [Skipped(rule, reason) for rule in rules_on(LeftOut) if group]
             pieces = any(entry.type == "completion" for of, entry in entries(self._cfg) if of == split)
             limit = (split == "test" and self._cfg.eval_sequence_len) or self._cfg.sequence_len
             for part in group:

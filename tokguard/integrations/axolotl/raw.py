@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,11 +11,12 @@ from typing import Any
 
 from tokguard.config import GuardConfig
 from tokguard.evidence import Unavailable
+from tokguard.evidence.datafiles import read_data
 from tokguard.evidence.head import Head
 from tokguard.evidence.layout import Layout
 from tokguard.evidence.rows import RowScan
 from tokguard.evidence.table import Rows, StoredRows, rows_of
-from tokguard.guard.judge import judge, rules_on, shielded
+from tokguard.guard.judge import judge, rules_on, shielded, skip
 from tokguard.guard.ranks import current_share
 from tokguard.integrations.axolotl.conversations import scan_of_conversations
 from tokguard.report import Report, merged
@@ -31,15 +33,7 @@ class RawRows:
 def check_raw(cfg: Any, tokenizer: Any, config: GuardConfig) -> RawRows:
     found = RawRows()
     for split, entry in entries(cfg):
-        name, report = name_of(entry), Report()
-        with shielded(report, *rules_on(RowScan)):
-            rows = _load(cfg, entry, split)
-            if isinstance(rows, StoredRows):
-                found.checksums[name] = _checksum(rows.dataset)
-            scan = _scan(cfg, entry, rows, tokenizer)
-            scan.run(current_share())
-            report = merged([judge(config, scan, where=name), Report(checked=[f"{rows.coverage} of {name}"])])
-        found.report = merged([found.report, report])
+        found.report = merged([found.report, _check(cfg, entry, split, tokenizer, config, found.checksums)])
     return found
 
 
@@ -54,15 +48,31 @@ def name_of(entry: Any) -> str:
     return name + "".join(f" ({part})" for part in (entry.name, entry.split) if part not in (None, "train"))
 
 
-def _load(cfg: Any, entry: Any, split: str) -> Rows:
+def _check(cfg: Any, entry: Any, split: str, tokenizer: Any, config: GuardConfig, checksums: dict[str, str]) -> Report:
+    name, report = name_of(entry), Report()
     if not entry.path or not Path(entry.path).exists():
-        raise Unavailable(f"{name_of(entry)} is not a local dataset")
+        return skip(f"{name} is not a local dataset", RowScan)
     try:
-        rows = axolotl.load_rows(cfg, entry, split)
-        return Head(rows).rows if storage.is_stream(rows) else rows_of(rows)
-    except Exception as error:  # axolotl is about to raise it too, unless it has prepared rows.
-        advice = "`tokguard check MODEL --data FILE` names a broken line"
-        raise Unavailable(f"axolotl cannot load {name_of(entry)} ({type(error).__name__}); {advice}") from error
+        loaded = axolotl.load_rows(cfg, entry, split)
+        rows = Head(loaded).rows if storage.is_stream(loaded) else rows_of(loaded)
+    except Exception as error:  # axolotl is about to raise it too.
+        unread = skip(f"axolotl cannot load {name} ({type(error).__name__})", RowScan)
+        return merged([_why_unloadable(entry.path, config), unread])
+    with shielded(report, *rules_on(RowScan)):
+        if isinstance(rows, StoredRows):
+            checksums[name] = _checksum(rows.dataset)
+        scan = _scan(cfg, entry, rows, tokenizer)
+        scan.run(current_share())
+        return merged([judge(config, scan, where=name), Report(checked=[f"{rows.coverage} of {name}"])])
+    return report
+
+
+def _why_unloadable(path: str, config: GuardConfig) -> Report:
+    """Raises a `DataError` that names the line, if there is a broken one."""
+    if not Path(path).is_file():
+        return Report()
+    with tempfile.TemporaryDirectory(prefix="tokguard-") as scratch:
+        return merged(judge(config, file, where=path) for file in read_data([path], Path(scratch)).files)
 
 
 def _scan(cfg: Any, entry: Any, rows: Rows, tokenizer: Any) -> RowScan:

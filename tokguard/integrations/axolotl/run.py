@@ -10,6 +10,7 @@ from typing import Any
 from datasets import Dataset
 from torch import nn
 
+from tokguard import catalogue
 from tokguard.evidence.model import task_of
 from tokguard.evidence.preparation import Collator
 from tokguard.evidence.rows import RowScan
@@ -22,9 +23,12 @@ from tokguard.integrations.axolotl.raw import check_raw, entries
 from tokguard.integrations.axolotl.tokenizer_copy import repair_flags
 from tokguard.integrations.axolotl.tracing import Tracing
 from tokguard.integrations.axolotl.wording import AxolotlConfig, PreparedConfig
-from tokguard.report import merged
+from tokguard.report import Report, Skipped, merged
 from tokguard.upstream import axolotl
 from tokguard.upstream.patching import replaced
+
+_NEED_NO_TOKENIZER = {"dataset-empty", "bad-columns", "bad-row", "empty-content"}
+_MISTRAL_COMMON = "mistral-common's tokenizers have no added tokens or chat template to look at"
 
 
 class Run:
@@ -34,6 +38,7 @@ class Run:
         self.guard = Guard(self._config)
         self.guard.ledger = TerminalLedger(self._config)
         self.has_trainer = False
+        self._out_of_reach = bool(cfg.tokenizer_use_mistral_common)
         self._tracing: Tracing | None = None
         self._patches = ExitStack()
         self._model: Any = None
@@ -43,13 +48,18 @@ class Run:
         cfg, ledger = self._cfg, self.guard.ledger
         with ledger.timed():
             tokenizer, config = axolotl.load_tokenizer(cfg), AxolotlConfig.model_validate(self._settings)
-            flags = repair_flags(cfg, tokenizer, config)
+            flags = Report() if self._out_of_reach else repair_flags(cfg, tokenizer, config)
             raw = check_raw(cfg, tokenizer, config)
-        unread = [skip("`pretraining_dataset` is not read before it is tokenized", RowScan)] * bool(
-            cfg.pretraining_dataset
-        )
-        ledger.conclude(merged([flags, raw.report, *unread]), verdict=preprocess and bool(cfg.rl))
-        if not (cfg.rl or cfg.streaming or cfg.pretraining_dataset) and hasattr(*axolotl.preparation_step()):
+        parts = [flags, raw.report]
+        if cfg.pretraining_dataset:
+            parts.append(skip("`pretraining_dataset` is not read before it is tokenized", RowScan))
+        if self._out_of_reach:
+            others = catalogue.rules().keys() - _NEED_NO_TOKENIZER
+            parts.append(Report(skipped=[Skipped(rule, _MISTRAL_COMMON) for rule in sorted(others)]))
+            parts[-1].checked += ["the configuration"] * (not raw.report.checked)
+        traceable = not (cfg.rl or cfg.streaming or cfg.pretraining_dataset or self._out_of_reach)
+        ledger.conclude(merged(parts), verdict=self._out_of_reach or (preprocess and not traceable))
+        if traceable and hasattr(*axolotl.preparation_step()):
             self._tracing = Tracing(ledger, raw.checksums)
             traced = partial(self._traced, self._tracing, preprocess)
             self._patches.enter_context(replaced(*axolotl.preparation_step(), traced))
@@ -57,6 +67,8 @@ class Run:
     def attach(self, trainer: Any) -> None:
         self.close()
         cfg, guard, self.has_trainer = self._cfg, self.guard, True
+        if self._out_of_reach:
+            return
         self._model = trainer.model if trainer.args.should_save else None
         if self._tracing is None and not guard.report.checked and not guard.report.skipped:
             guard.ledger.note(skip("axolotl's `load_datasets` hook did not fire", RowScan))
