@@ -67,12 +67,16 @@ def in_a_process(function, *arguments):
     return Outcome(*pickle.loads(Path("outcome.pickle").read_bytes()), output)
 
 
-def attempt(command, **settings):
-    """`axolotl COMMAND`. The outcome's value is the plugin's report."""
+def configure(**settings):
     if not Path("model").exists():
         tiny.model()
     config = {key: value for key, value in (QUICK | settings).items() if value is not None}
     Path("config.yml").write_text(yaml.safe_dump(config))
+
+
+def attempt(command, **settings):
+    """`axolotl COMMAND`. The outcome's value is the plugin's report."""
+    configure(**settings)
     return in_a_process(_command, command)
 
 

@@ -12,7 +12,7 @@ import folders
 import pytest
 import yaml
 from hosts import tiny
-from hosts.axolotl_runs import LORA, PLUGIN, attempt, in_a_process, needs_axolotl, stopped, succeeding
+from hosts.axolotl_runs import LORA, PLUGIN, attempt, configure, in_a_process, needs_axolotl, stopped, succeeding
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
@@ -390,6 +390,33 @@ def test_check_and_fix_restore_what_merge_lora_overwrote():
     assert fixed.pad_token == "<unk>"
     assert fixed("a <|done|>\nb").input_ids == trained("a <|done|>\nb").input_ids
     assert tiny.weights("out/merged") == merged
+
+
+ON_CPU_AND_SLOW = """
+import os, time
+from axolotl.integrations.base import BasePlugin
+
+class Plugin(BasePlugin):
+    def load_datasets(self, cfg, preprocess):
+        cfg.device_map = "cpu"  # axolotl gives each rank a GPU.
+
+    def get_training_args(self, cfg):
+        return {"use_cpu": True}
+
+    def post_train(self, cfg, model):
+        time.sleep(3 * int(os.environ["RANK"]))
+"""
+
+
+def test_two_ranks_share_one_repaired_copy_and_one_report_and_a_slow_one_spoils_no_save():
+    tiny.model(spoiled=True)
+    Path("ranks.py").write_text(ON_CPU_AND_SLOW)
+    configure(datasets=chats(), ddp_backend="gloo", plugins=["ranks.Plugin", PLUGIN])
+    code, output = tiny.on_two_ranks("axolotl.cli.train", "config.yml")
+    assert code == 0, output[-3000:]
+    assert output.count("fixed[token-flags]") == output.count("tokguard: no problems") == 1
+    assert len(list(Path("prepared/tokguard").iterdir())) == 1
+    assert_sealed(*SAVES)
 
 
 def _parameters():

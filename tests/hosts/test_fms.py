@@ -300,6 +300,16 @@ def test_data_processing_alone_writes_rows_made_with_repaired_flags(monkeypatch)
 
 
 @pytest.mark.slow
+def test_the_command_runs_on_two_ranks_and_reports_once():
+    tiny.model(spoiled=True)
+    tiny.jsonl("rows.jsonl", pair_row)
+    code, output = tiny.on_two_ranks("tokguard.integrations.fms", *FLAGS.split(), "--ddp_backend", "gloo")
+    assert code == 0, output[-3000:]
+    assert output.count("fixed[token-flags]") == output.count("tokguard: no problems") == 1
+    assert_sealed("final")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("line", "output"), [("bash train.sh", "out/fms"), ("python train.py", "out/fms-handler")])
 def test_the_examples_run(line, output, monkeypatch):
     tiny.copy_examples()

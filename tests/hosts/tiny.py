@@ -1,7 +1,11 @@
 """What a host reads from disk: a tiny real model and data files."""
 
 import json
+import os
 import shutil
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import folders
@@ -39,6 +43,22 @@ def stripping(folder):
     """The added tokens that are saved with a strip flag."""
     tokens = json.loads(Path(folder, "tokenizer.json").read_text())["added_tokens"]
     return {token["content"] for token in tokens if token["lstrip"] or token["rstrip"]}
+
+
+def on_two_ranks(module, *line):
+    """`torchrun -m module`, on loopback. Gives the exit code and the output."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    torchrun = f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    command = [sys.executable, "-m", *torchrun.split(), "-m", module, *line]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"ACCELERATE_USE_CPU": "true"}, **pipes) as process:
+        try:
+            output, _ = process.communicate(timeout=400)
+        finally:
+            process.terminate()  # torchrun ends its workers.
+    return process.returncode, output
 
 
 def copy_examples():

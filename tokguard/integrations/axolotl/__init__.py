@@ -66,4 +66,4 @@ class TokGuardPlugin(BasePlugin):
 
     def post_train(self, cfg: Any, model: Any) -> None:
         if self._run:
-            self._run.verify_output()
+            self._run.after_training()

@@ -43,6 +43,8 @@ class Run:
         self._patches = ExitStack()
         self._model: Any = None
         """Set on the rank that saves."""
+        self._late_writer: type | None = None
+        """The tokenizer's class, on the other ranks."""
 
     def before_data(self, *, preprocess: bool) -> None:
         cfg, ledger = self._cfg, self.guard.ledger
@@ -69,7 +71,10 @@ class Run:
         cfg, guard, self.has_trainer = self._cfg, self.guard, True
         if self._out_of_reach:
             return
-        self._model = trainer.model if trainer.args.should_save else None
+        if trainer.args.should_save:
+            self._model = trainer.model
+        elif trainer.processing_class is not None:
+            self._late_writer = type(trainer.processing_class)
         if self._tracing is None and not guard.report.checked and not guard.report.skipped:
             guard.ledger.note(skip("axolotl's `load_datasets` hook did not fire", RowScan))
         guard.adopt(trainer.processing_class)
@@ -86,6 +91,16 @@ class Run:
         """axolotl saves the tokenizer into the output folder by itself, before step 1 and at the end."""
         if self._model is not None:
             self.guard.after_save(self._cfg.output_dir, self._model)
+
+    def after_training(self) -> None:
+        """Called before the final save, and again after it."""
+        self.verify_output()
+        late_writer, self._late_writer = self._late_writer, None
+        if late_writer is None:
+            self.close()
+        else:
+            # Every rank saves the tokenizer at the end, and a slow one would overwrite the repaired files.
+            self._patches.enter_context(replaced(late_writer, "save_pretrained", lambda save: lambda *_, **__: ()))
 
     def close(self) -> None:
         self._patches.close()
