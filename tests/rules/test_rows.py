@@ -217,6 +217,10 @@ class TestEmptyContent:
         assert verdict(report, "empty-content") == ("warning", [141], 1, 200)
         assert kit.alarms(report) == {"empty-content"}
 
+    def test_of_a_long_conversation_the_blank_message_is_shown(self):
+        report = judged(chatty(), dataset(chat_row, swap={3: conversation(FILLER * 20, "Yes.", "And?", " ")}))
+        assert report.findings[0].excerpts == (("row 3", "messages[3] is {'role': 'assistant', 'content': ' '}"),)
+
     def test_half_of_the_rows_is_an_error(self):
         report = judged(chatty(), dataset(lambda i: conversation(ask(i), reply(i) * (i % 2)), 8))
         assert verdict(report, "empty-content") == ("error", [0, 2, 4, 6], 4, 8)

@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
+from tokguard.evidence.hits import clipped
 from tokguard.evidence.layout import Layout
 from tokguard.evidence.roles import meant_role
 from tokguard.evidence.table import Row
@@ -31,6 +32,9 @@ class Fault(NamedTuple):
     what: str
     """Words for a message. They never quote the row."""
     fix: str = ""
+
+
+_UNANSWERED = Fault("empty", "the conversation has no assistant turn")
 
 
 class Shape(NamedTuple):
@@ -73,6 +77,16 @@ class Inspector:
             return messages
         names = {"from": "role", "value": "content"}
         return [{names.get(key, key): value for key, value in message.items()} for message in messages]
+
+    def message_with(self, fault: Fault, row: Row) -> str | None:
+        """The first message that has this fault by itself, for a row that is too long to show."""
+        if len(self.layout.columns) > 1 or fault == _UNANSWERED or not isinstance(row[self.layout.columns[0]], list):
+            return None
+        (name,) = self.layout.columns
+        for number, message in enumerate(row[name]):
+            if fault in self.inspect(row | {name: [message]})[0]:
+                return f"{name}[{number}] is {clipped(message, 140)}"
+        return None
 
     def gist(self, row: Row) -> str:
         if self.layout.kind == "conversation" and not any(self._structure_faults(row)):
@@ -146,7 +160,7 @@ class Inspector:
         taught = row["completion"] if len(self.layout.columns) > 1 else messages
         roles = [meant_role(message["role"]) for message in taught]
         if "assistant" not in roles and None not in roles:
-            yield Fault("empty", "the conversation has no assistant turn")
+            yield _UNANSWERED
         for role, message in zip(roles, taught, strict=True):
             said = any(text.strip() for text in texts(message.get("content")))
             if role == "assistant" and not said and not any(map(message.get, (*CALL_KEYS, *REASONING_KEYS))):

@@ -28,6 +28,9 @@ class Cut:
     limit: int | None = None
     keep_end: bool = False
 
+    def applied_to(self, values: Any) -> Any:
+        return values[-self.limit :] if self.limit and self.keep_end else values[: self.limit]
+
 
 @dataclass
 class Measures:

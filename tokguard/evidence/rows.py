@@ -249,7 +249,10 @@ class RowScan:
             said = (text for message in self.inspector.messages(row) for text in texts(message.get("content")))
             text = next(text for text in said if fault.what in text)
             return clipped(text[max(text.index(fault.what) - 40, 0) :])
-        return clipped(row, 160)
+        whole = clipped(row, 160)
+        if whole.endswith("...") and self.layout.kind == "conversation":
+            return self.inspector.message_with(fault, row) or whole
+        return whole
 
 
 def _is_usable(value: Any) -> bool:

@@ -12,15 +12,15 @@ import numpy as np
 
 from tokguard.evidence import Unavailable
 from tokguard.evidence.collation import Collated
+from tokguard.evidence.excerpts import excerpt, unpadded
 from tokguard.evidence.hits import NO_ROWS, Hits
 from tokguard.evidence.markers import ABSENT, Markers
-from tokguard.evidence.measure import IGNORED, TOKEN_COLUMNS, Cut, Measures, measure, values_of
+from tokguard.evidence.measure import TOKEN_COLUMNS, Cut, Measures, measure, values_of
 from tokguard.evidence.preparation import Preparation
 from tokguard.evidence.rows import RowScan
 from tokguard.evidence.share import Part, Share
 from tokguard.evidence.sieve import lengths_of
 from tokguard.evidence.table import HeldRows, Positions
-from tokguard.evidence.tokens import read_tokens, spelled
 
 COLLATED_SAMPLE = 256
 OUT_OF_SIGHT = "the rows were prepared out of the guard's sight"
@@ -113,7 +113,7 @@ class SequenceScan:
         return Hits(found, len(sampled), hits.excerpts, hits.numbered, (note,) * (len(sampled) < self.rows.total))
 
     def hits(self, positions: Positions, show: str | None = None) -> Hits:
-        excerpts = (self._excerpt(int(positions[0]), show),) if show and len(positions) else ()
+        excerpts = tuple(excerpt(self.preparation, self.markers, int(at), show) for at in positions[:1] if show)
         return Hits(positions, self.total, excerpts, self.preparation.numbered)
 
     def changed_by_collator(self, name: str) -> bool:
@@ -194,7 +194,7 @@ class SequenceScan:
         return self.marked("no-stop")
 
     def ends_in_masked_stop(self, hits: Hits) -> bool:
-        ids, _ = self._tokens(int(hits.positions[0]))
+        ids, _ = unpadded(self.preparation, self.markers, int(hits.positions[0]))
         ending = [index for index in ids[-8:] if index not in self.markers.trailing]
         return bool(ending) and ending[-1] in self.markers.stops
 
@@ -274,7 +274,7 @@ class SequenceScan:
         """Each row's ids, after truncation."""
         for ids, ends, positions in self._flat(only):
             for position, row in zip(positions.tolist(), np.split(ids, ends[:-1]), strict=True):
-                yield position, self._window(row)
+                yield position, self.preparation.cut.applied_to(row)
 
     def rows_with(self, test: Callable[[Any], Any], *, inner: bool = False) -> Positions:
         """The rows that hold an id for which `test` is true. With `inner`, runs at either end do not count."""
@@ -299,42 +299,8 @@ class SequenceScan:
         for batch, positions in rows.batches(["input_ids"], only=only):
             yield values_of(batch.column(0)), np.cumsum(lengths_of(batch.column(0))), positions
 
-    def _window(self, values: Any) -> Any:
-        cut = self.preparation.cut
-        return values[-cut.limit :] if cut.limit and cut.keep_end else values[: cut.limit]
-
     def _kept(self, positions: Positions) -> Positions:
         return _except(positions, self.preparation.dropped)
-
-    def _tokens(self, position: int) -> tuple[list[int], list[int]]:
-        """The ids and labels of one row, without masked padding."""
-        preparation, pad = self.preparation, self.markers.pad
-        collated = None if preparation.packed and preparation.numbered else self.collation.results.get(position)
-        if collated and not collated.unchanged:
-            ids, labels = collated.visible()
-        elif not self.rows.has(position):  # A stream has dropped it.
-            return [], []
-        else:
-            row = self.rows.row(position, self._columns)
-            ids, labels, attention = (self._window(row.get(name) or []) for name in TOKEN_COLUMNS[:3])
-            if len(ids) == len(labels) == len(attention):
-                ids, labels = Collated(position, ids, labels, attention, unchanged=True, unmasked=False).visible()
-        end = len(ids)
-        while len(labels) == len(ids) and end and (ids[end - 1], labels[end - 1]) == (pad, IGNORED):
-            end -= 1
-        end += pad in self.markers.stops  # The first of them may be meant as the stop token.
-        return ids[:end], labels[:end] if len(labels) == len(ids) else []
-
-    def _excerpt(self, position: int, show: str) -> tuple[str, str]:
-        ids, labels = self._tokens(position)
-        if not ids:
-            return f"row {position}", "is empty" if self.rows.has(position) else "is gone"
-        unknown = ids.index(self.markers.unk) if show == "holds" and self.markers.unk in ids else 0
-        start = max(len(ids) - 10 if show == "ends" else unknown - 6, 0)
-        part = slice(start, start + 12)
-        text = spelled(read_tokens(self.markers, ids[part], labels[part]))
-        label = f"row {position} {show}" if self.preparation.numbered else f"one {show}"
-        return label, "... " * (start > 0) + text + " ..." * (part.stop < len(ids))
 
 
 def _except(positions: Positions, others: Positions) -> Positions:
