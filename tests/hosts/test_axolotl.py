@@ -314,6 +314,14 @@ def test_a_frozen_untrained_token_is_stopped_and_the_advised_key_cures_it():
     assert not kit.alarms(succeeding("train", **settings).report)
 
 
+def test_a_class_that_ignores_its_file_is_reported_and_the_advised_key_cures_it():
+    folders.edit(tiny.model(), "tokenizer.json", normalizer={"type": "Lowercase"})
+    folders.edit("model", "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    settings = {"datasets": chats()}
+    settings |= advice(kit.finding(succeeding("preprocess", **settings).report, "pipeline-mismatch"))
+    assert not kit.alarms(succeeding("preprocess", **settings).report)
+
+
 def test_a_missing_eos_is_stopped_and_the_advised_key_cures_it():
     tiny.model(tok=folders.small(eos_token=None))
     settings = {"datasets": chats(), "eot_tokens": ["<|done|>"]}
@@ -358,6 +366,23 @@ def test_the_block_sets_up_the_guard():
     report = succeeding("preprocess", datasets=chats(roles_to_train=["nobody"]), tokguard=block).report
     assert kit.finding(report, "no-targets").severity == "note"
     assert ("bad-row", "ignored in the configuration") in report.skipped
+
+
+def _script():
+    from axolotl.cli.config import load_cfg
+    from axolotl.common.datasets import load_datasets
+    from axolotl.train import train
+
+    cfg = load_cfg("config.yml")
+    train(cfg, load_datasets(cfg=cfg))
+
+
+def test_a_script_that_fires_no_data_hook_is_still_guarded_from_the_trainer_on():
+    tiny.model(spoiled=True)
+    configure(datasets=chats())
+    outcome = in_a_process(_script)
+    assert "the rows lost whitespace" in outcome.error
+    assert "hook did not fire" in outcome.output
 
 
 def _load_without(module):

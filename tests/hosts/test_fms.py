@@ -12,6 +12,7 @@ import yaml
 
 pytest.importorskip("tuning", reason="fms-hf-tuning is not installed")
 
+import folders
 from hosts import tiny
 from transformers import set_seed
 from tuning import sft_trainer
@@ -223,6 +224,35 @@ def test_cut_answers_are_reported_and_the_advised_length_cures_them():
     found = kit.finding(train(data, settings={"max_seq_length": 22, "output_dir": "cut"}).guard_report, "truncated")
     advised = int(found.help.removeprefix("raise --max_seq_length to ").partition(",")[0])
     assert not kit.alarms(train(data, settings={"max_seq_length": advised}).guard_report)
+
+
+def test_rows_without_a_stop_token_are_stopped_and_the_advised_template_cures_them():
+    def data(template):
+        formatting = {"fn_kwargs": {"formatted_text_column_name": "text", "template": template}}
+        labels = {"fn_kwargs": {"existing_column_name": "input_ids", "new_column_name": "labels"}}
+        steps = {"apply_custom_jinja_template": formatting, "tokenize": {"fn_kwargs": {"text_column_name": "text"}}}
+        steps["duplicate_columns"] = labels
+        return in_config(text_row, *({"name": name, "arguments": given} for name, given in steps.items()))
+
+    assert "{{ eos_token }}" in stopped("stop-not-trained", train, data("{{ text }}")).help
+    assert not kit.alarms(train(data("{{ text }}{{ eos_token }}")).guard_report)
+
+
+def test_a_pad_token_that_masks_the_stop_token_is_stopped_and_the_advice_cures_it(monkeypatch):
+    tiny.model(tok=folders.small(pad_token="<|done|>"))
+    tiny.jsonl("rows.jsonl", text_row)
+    line = [*FLAGS.split(), *(word for key, value in TEXT.items() for word in (f"--{key}", value))]
+    with pytest.raises(SystemExit):
+        command([*line, "--tokenizer_name_or_path", "model"], monkeypatch)
+    assert "drop --tokenizer_name_or_path" in Path("error.log").read_text()
+    command(line, monkeypatch)
+    assert_sealed("final")
+
+
+def test_a_split_marker_is_stopped_and_the_advised_flag_cures_it():
+    data = in_file(kit.chat_row, **CHAT, chat_template=folders.TURNS.replace("<|done|>", "<|over|>"))
+    assert stopped("token-split", train, data).help.endswith("--add_special_tokens '<|over|>'")
+    assert "token-split" not in kit.alarms(train(data | {"add_special_tokens": ["<|over|>"]}).guard_report)
 
 
 def test_a_frozen_new_token_is_stopped_and_the_advised_flag_cures_it(monkeypatch):

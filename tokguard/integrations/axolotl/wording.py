@@ -24,6 +24,7 @@ _REWORDINGS: Rewordings = {
         (r"^.*tokenizer\.(\w+_token)\b.*", r"name a token that the model knows: `special_tokens: {\1: ...}`")
     ],
     "token-split": [(r"tokenizer\.add_tokens\((\[.*\]), special_tokens=True\).*", r"`tokens: \1`")],
+    "pipeline-mismatch": [(r"load it with (\w+)\.from_pretrained\(\.\.\.\)", r"set `tokenizer_type: \1`")],
     "bad-columns": [
         (r"there is no `(.*?)`, .*", r"there is no `\1` column"),
         (

@@ -24,7 +24,9 @@ _REWORDINGS: Rewordings = {
         _LENGTH,
         (r"the marker which DataCollatorForCompletionOnlyLM looks for", "the text of --response_template"),
     ],
+    "token-split": [(r"tokenizer\.add_tokens\(\[(.*)\], special_tokens=True\).*", r"--add_special_tokens \1")],
     "stop-not-trained": [
+        (r"remove data_collator=.*", "give the tokenizer a pad token of its own, or drop --tokenizer_name_or_path"),
         (
             r"append (\S+) to each row when you tokenize it",
             r"end the template with {{ eos_token }}, or the text with \1",
