@@ -1,11 +1,9 @@
 """Small real tokenizers that load in milliseconds, and ways to save and edit their folders."""
 
 import functools
-import importlib
 import json
 from pathlib import Path
 
-import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, MyT5Tokenizer, PreTrainedTokenizerFast
 
@@ -16,19 +14,6 @@ TURNS = (
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 END, DONE = 0, 2
-
-
-def _reads_sentencepiece():
-    try:
-        importlib.import_module("sentencepiece.sentencepiece_model_pb2")
-    except Exception:
-        return False
-    return True
-
-
-needs_sentencepiece = pytest.mark.skipif(
-    not _reads_sentencepiece(), reason="this protobuf is too old for this sentencepiece, so no tokenizer.model loads"
-)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ CHAT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 GPT2, T5, BERT = "openai-community/gpt2", "google-t5/t5-small", "google-bert/bert-base-uncased"
 ROBERTA, XLMR = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
 MISTRAL = "mistral"
-_SCRATCH = tempfile.TemporaryDirectory()
+SCRATCH = tempfile.TemporaryDirectory()
 
 
 def release(package):
@@ -28,14 +28,24 @@ def needs(package, least, feature):
     return pytest.mark.skipif(release(package) < least, reason=f"{package} {version(package)} lacks {feature}")
 
 
+def _reads_sentencepiece():
+    try:
+        importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+    except Exception:
+        return False
+    return True
+
+
+_OLD_PROTOBUF = "this protobuf is too old for this sentencepiece, so no tokenizer.model loads"
+needs_sentencepiece = pytest.mark.skipif(not _reads_sentencepiece(), reason=_OLD_PROTOBUF)
+
+
 @functools.cache
 def mistral_folder():
     """Mistral's SentencePiece model, from its makers' package, laid out as a tokenizer folder. Do not write to it."""
-    try:
-        importlib.import_module("sentencepiece.sentencepiece_model_pb2")
-    except Exception as error:
-        pytest.skip(f"this stack's protobuf cannot read SentencePiece models ({type(error).__name__})")
-    folder = Path(_SCRATCH.name, "mistral")
+    if not _reads_sentencepiece():
+        pytest.skip(_OLD_PROTOBUF)
+    folder = Path(SCRATCH.name, "mistral")
     folder.mkdir()
     package = Path(importlib.util.find_spec("mistral_common").origin).parent
     shutil.copy(package / "data/tokenizer.model.v1", folder / "tokenizer.model")

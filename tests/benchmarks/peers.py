@@ -3,10 +3,9 @@
 import importlib.util
 from collections.abc import Sequence
 
+import kit
 from benchmarks.start import cold_preparation, guard_cost
 from benchmarks.timing import fastest, show
-
-import kit
 
 
 class Counting(Sequence):

@@ -14,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1", TOKGUARD_DEBUG="1")
 
 import transformers
+
 from benchmarks import peers, scan, start, tools
 from benchmarks.corpus import Corpus
 

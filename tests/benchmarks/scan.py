@@ -4,7 +4,6 @@ import tracemalloc
 
 import numpy as np
 import pyarrow as pa
-from benchmarks.timing import fastest, show
 from datasets import Dataset
 from trl import SFTConfig
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
@@ -20,6 +19,7 @@ from tokguard.evidence.template import Template
 from tokguard.guard.judge import judge
 
 import kit
+from benchmarks.timing import fastest, show
 
 # As TRL stores them.
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int64())})

@@ -4,7 +4,6 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks.timing import best, fastest, seconds, show
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTTrainer
@@ -13,6 +12,7 @@ import tokguard
 from tokguard import GuardedSFTTrainer
 
 import kit
+from benchmarks.timing import best, fastest, seconds, show
 
 KINDS = ("text", "chat")
 

@@ -3,13 +3,13 @@
 import subprocess
 import sys
 
-from benchmarks.timing import best, fastest, seconds, show
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer, TextStreamer
 
 from tokguard import GuardedSFTTrainer, StreamDecoder, guarded_map
 
 import kit
+from benchmarks.timing import best, fastest, seconds, show
 
 
 def checkpoint(corpus):

@@ -1,7 +1,6 @@
 import shutil
 from pathlib import Path
 
-import folders
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -9,6 +8,7 @@ from transformers import AutoTokenizer
 
 from tokguard import GuardConfig, check_checkpoint, fix_checkpoint, save_tokenizer
 
+import folders
 import kit
 
 CAUSAL = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
@@ -27,7 +27,7 @@ def test_a_sound_folder_is_quiet_and_is_not_written_to():
     assert folders.contents(folder) == before
 
 
-@folders.needs_sentencepiece
+@kit.needs_sentencepiece
 def test_a_sentencepiece_folder_is_quiet():
     assert not kit.alarms(check_checkpoint(kit.mistral_folder()))
 
@@ -139,7 +139,7 @@ def test_a_rule_can_be_ignored():
 
 
 @kit.needs("transformers", (5, 0), "the saved forms of version 5")
-@folders.needs_sentencepiece
+@kit.needs_sentencepiece
 def test_a_folder_that_a_plain_save_would_change_gets_a_note():
     shutil.copytree(kit.mistral_folder(), "model")
     folders.edit("model", "tokenizer_config.json", legacy=True)

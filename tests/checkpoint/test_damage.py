@@ -5,7 +5,6 @@ import random
 import shutil
 from pathlib import Path
 
-import folders
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -13,6 +12,7 @@ from safetensors.numpy import save_file
 from tokguard import check_checkpoint, fix_checkpoint, save_tokenizer
 from tokguard.evidence.files import MAX_BYTES
 
+import folders
 import kit
 
 JSON_FILES = ["tokenizer.json", "tokenizer_config.json", "config.json", "generation_config.json", "tokguard.json"]

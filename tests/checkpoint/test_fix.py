@@ -4,12 +4,12 @@ import os
 import shutil
 from pathlib import Path
 
-import folders
 import pytest
 from transformers import AutoTokenizer
 
 from tokguard import GuardConfig, check_checkpoint, fix_checkpoint, save_tokenizer
 
+import folders
 import kit
 
 

@@ -1,13 +1,13 @@
 import json
 from pathlib import Path
 
-import folders
 import pytest
 from typer.testing import CliRunner
 
 from tokguard import Report
 from tokguard.cli import app
 
+import folders
 import kit
 
 

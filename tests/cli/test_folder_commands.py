@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 
-import folders
 import pytest
 from typer.testing import CliRunner
 
@@ -10,6 +9,7 @@ from tokguard import catalogue
 from tokguard.cli import app
 from tokguard.render.catalogue import markdown
 
+import folders
 import kit
 
 

@@ -5,12 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import folders
 import pytest
 from transformers import AutoTokenizer
 
 from tokguard import GuardedSFTTrainer, GuardError
 
+import folders
 import kit
 
 MARKED = (

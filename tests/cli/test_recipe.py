@@ -1,11 +1,11 @@
 from pathlib import Path
 
-import folders
 import pytest
 
 from tokguard.integrations.preflight import recipe
 from tokguard.upstream import sft_script
 
+import folders
 import kit
 
 needs_mixtures = kit.needs("trl", (0, 22), "`datasets` in the YAML file")

@@ -46,7 +46,8 @@ def null_on_one_rank():
 
 def formatter_fails_late():
     return guarded(
-        kit.dataset(kit.text_row, 200), formatting_func=lambda row: row["text"][: 99 // (" 102?" not in row["text"])]
+        kit.dataset(kit.text_row, 200),
+        formatting_func=lambda row: row["text"].strip()[: 99 // (" 102?" not in row["text"])],
     )
 
 

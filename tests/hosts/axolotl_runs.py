@@ -16,6 +16,7 @@ from typing import Any
 
 import pytest
 import yaml
+
 from hosts import tiny
 
 PLUGIN = "tokguard.integrations.axolotl.TokGuardPlugin"

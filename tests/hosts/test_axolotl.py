@@ -8,17 +8,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-import folders
 import pytest
 import yaml
-from hosts import tiny
-from hosts.axolotl_runs import LORA, PLUGIN, attempt, configure, in_a_process, needs_axolotl, stopped, succeeding
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from tokguard import check_checkpoint
 
+import folders
 import kit
+from hosts import tiny
+from hosts.axolotl_runs import LORA, PLUGIN, attempt, configure, in_a_process, needs_axolotl, stopped, succeeding
 
 pytestmark = [needs_axolotl, pytest.mark.slow]
 

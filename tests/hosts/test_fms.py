@@ -12,8 +12,6 @@ import yaml
 
 pytest.importorskip("tuning", reason="fms-hf-tuning is not installed")
 
-import folders
-from hosts import tiny
 from transformers import set_seed
 from tuning import sft_trainer
 from tuning.config import configs, peft_config
@@ -23,7 +21,9 @@ from tokguard import GuardConfig, GuardError, check_checkpoint, per_row
 from tokguard.integrations import fms
 from tokguard.upstream import fms as inside
 
+import folders
 import kit
+from hosts import tiny
 
 TEXT = {"dataset_text_field": "text", "response_template": "\n\n### Answer:"}
 CHAT = {

@@ -8,9 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import folders
 from safetensors.torch import load_file
 
+import folders
 import kit
 
 MARKED = ("<unk>", "<s>", "</s>")

@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from rules.trials import judged, small, tokenized
 
 from tokguard import catalogue
 from tokguard.render.catalogue import markdown
 
 import kit
+from rules.trials import judged, small, tokenized
 
 README = kit.ROOT / "README.md"
 PAGES = [README, *sorted((kit.ROOT / "docs").glob("*.md"))]

@@ -25,6 +25,7 @@ from rules.trials import (
 )
 
 NEW = "<verdict>"
+PLAIN_LOSS = {"loss_type": "nll"} if kit.release("trl") >= (1, 0) else {}
 TIED = pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 
 
@@ -155,13 +156,13 @@ class TestTokenUntrained:
     def test_lora_on_the_embedding_with_a_trained_head_is_no_alarm(self):
         tok, model = extended()
         adapter = lora(target_modules=["embed_tokens"], modules_to_save=["lm_head"])
-        assert_quiet(tok, using_new(2), model=model, peft_config=adapter, loss_type="nll")
+        assert_quiet(tok, using_new(2), model=model, peft_config=adapter, **PLAIN_LOSS)
 
     @pytest.mark.parametrize(("offset", "expected"), [(1, []), (2, ["token-untrained"])], ids=["the token", "another"])
     def test_trainable_token_indices_count_for_the_chosen_tokens(self, offset, expected):
         tok, model = extended(tied=True)
         adapter = lora(trainable_token_indices=[len(tok) - offset])
-        assert rules_in(judged(tok, using_new(2), model=model, peft_config=adapter, loss_type="nll")) == expected
+        assert rules_in(judged(tok, using_new(2), model=model, peft_config=adapter, **PLAIN_LOSS)) == expected
 
     @TIED
     @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -74,8 +74,8 @@ class TestDatasetEmpty:
 COLUMN_FAULTS = {
     "text under another name": (
         lambda i: {"body": text_row(i)["text"]},
-        "dataset_text_field=",
-        lambda rows: {"rows": rows, "dataset_text_field": "body"},
+        "rename a column",
+        lambda rows: {"rows": rows.rename_column("body", "text")},
     ),
     "a prompt beside messages": (
         lambda i: chat_row(i) | {"prompt": ask(i)},
@@ -133,6 +133,13 @@ class TestBadColumns:
         make_row, words, mend = COLUMN_FAULTS[fault]
         assert words in advice(judged(chatty(), dataset(make_row)), "bad-columns")
         assert_trains(chatty(), **mend(dataset(make_row)))
+
+    def test_naming_the_column_clears_it_or_leads_to_advice_that_does(self):
+        rows = dataset(lambda i: {"body": text_row(i)["text"]})
+        report = judged(small(), rows, dataset_text_field="body")
+        # Some versions of TRL append EOS to `text` alone.
+        assert [found.help for found in report.findings] in ([], ["rename `body` to `text`"])
+        assert_trains(small(), rows.rename_column("body", "text"))
 
     def test_conversations_need_a_chat_template(self):
         tok = small(eos_token="<|im_end|>")

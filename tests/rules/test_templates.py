@@ -6,14 +6,15 @@ from pathlib import Path
 import pytest
 from datasets import Dataset
 
-import kit
-from rules.trials import small
 from tokguard import GuardConfig
 from tokguard.evidence.rows import RowScan
 from tokguard.evidence.share import Share
 from tokguard.evidence.table import rows_of
 from tokguard.evidence.template import Template
 from tokguard.guard.judge import judge
+
+import kit
+from rules.trials import small
 
 TEMPLATES = sorted(Path(importlib.util.find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))
 pytestmark = kit.needs("trl", (1, 9), "bundled chat templates")

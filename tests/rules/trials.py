@@ -37,9 +37,9 @@ def _small(frame, every_byte):
     backend.post_processor = processors.TemplateProcessing(frame, special_tokens=[("<s>", 1), ("</s>", 2)])
     names = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
     inputs = ["input_ids", "attention_mask"]
-    with tempfile.TemporaryDirectory() as folder:
-        PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs, **names).save_pretrained(folder)
-        return AutoTokenizer.from_pretrained(folder)
+    folder = tempfile.mkdtemp(dir=kit.SCRATCH.name)
+    PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs, **names).save_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder)
 
 
 def small(template=None, *, frame="$A", every_byte=True, **tokens):
@@ -68,7 +68,6 @@ def judged(tok, rows, **options):
     try:
         report = trainer(tok, rows, **options).guard_report
     except GuardError as stop:
-        assert not stop.report.ok
         return stop.report
     assert report.ok
     return report

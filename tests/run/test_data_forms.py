@@ -1,6 +1,11 @@
 """Every form of data and of preparation: quiet when sound, and with the user's row numbers when not."""
 
+import importlib.util
+import shutil
+from pathlib import Path
+
 import pytest
+import transformers
 from datasets import Dataset, concatenate_datasets
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -65,6 +70,16 @@ def test_sound_rows_are_all_checked_and_quiet(form, preparation):
 def test_a_cut_row_keeps_its_number_through_the_preparation(form, preparation):
     rows = rows_in(form, swap={17: FORMS[form]("Go on.", FILLER * 40)})
     assert verdict(judged(chatty(), rows, **preparation | {"max_length": 64}), "truncated") == ("warning", [17], 1, 24)
+
+
+@kit.needs("transformers", (5, 0), "MistralCommonBackend")
+def test_the_rows_of_a_tokenizer_that_renders_without_a_template_are_checked(tmp_path):
+    data = Path(importlib.util.find_spec("mistral_common").origin).parent / "data"
+    shutil.copy(data / "tekken_240911.json", tmp_path / "tekken.json")
+    tok = transformers.MistralCommonBackend.from_pretrained(str(tmp_path), mode="finetuning")
+    report = judged(tok, rows_in("messages", swap={4: FORMS["messages"]("Go on.", FILLER * 40)}), max_length=64)
+    assert kit.alarms(report) == {"truncated"}
+    assert "does not list its added tokens" in dict(report.skipped)["token-flags"]
 
 
 def test_rows_that_skip_preparation_are_judged_as_they_are():

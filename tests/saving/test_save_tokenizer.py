@@ -3,7 +3,6 @@ import os
 import subprocess
 from pathlib import Path
 
-import folders
 import pytest
 import transformers
 from tokenizers import Tokenizer, normalizers
@@ -11,6 +10,7 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 
 from tokguard import GuardConfig, check_checkpoint, save_tokenizer
 
+import folders
 import kit
 
 TEXTS = ["<s>[INST] Hi [/INST] there</s>Next", " Lead 123\n\tgo", "日本 🙂"]
@@ -52,7 +52,7 @@ def test_unsafe_flags_are_not_saved():
 
 
 @version_5
-@folders.needs_sentencepiece
+@kit.needs_sentencepiece
 def test_a_forgotten_setting_is_put_back_and_the_class_stays():
     tok = kit.tokenizer(kit.MISTRAL, legacy=True)
     assert kit.finding(save_tokenizer(tok, "plain", GuardConfig(repair=False)), "reload-mismatch").severity == "error"
@@ -143,7 +143,7 @@ print(json.dumps(result))
 @version_5
 @pytest.mark.across_stacks
 @pytest.mark.skipif(not os.environ.get("TOKGUARD_OLD_PYTHON"), reason="TOKGUARD_OLD_PYTHON names no transformers 4")
-@folders.needs_sentencepiece
+@kit.needs_sentencepiece
 def test_saves_load_on_transformers_4_with_the_same_ids_and_their_seal_holds():
     toks = {name.rpartition("/")[2]: kit.tokenizer(name) for name in (kit.CHAT, kit.T5, kit.BERT, kit.ROBERTA)}
     toks["mistral"] = kit.tokenizer(kit.MISTRAL)

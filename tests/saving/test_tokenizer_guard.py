@@ -3,7 +3,6 @@ import os
 import pickle
 from pathlib import Path
 
-import folders
 import pytest
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -12,6 +11,7 @@ from tokguard import GuardConfig, check_checkpoint
 from tokguard.evidence.template import Template
 from tokguard.guard.saving import TokenizerGuard
 
+import folders
 import kit
 
 
@@ -99,7 +99,7 @@ def test_rows_are_not_read_when_the_flags_are_safe():
 
 
 @kit.needs("transformers", (5, 0), "the saved forms of version 5")
-@folders.needs_sentencepiece
+@kit.needs_sentencepiece
 def test_the_callback_alone_notes_what_it_cannot_reach_and_prepares_what_it_can():
     guard, findings = started(tok := kit.tokenizer(kit.MISTRAL, legacy=True), reaches_every_save=False)
     (note,) = [finding for finding in findings if not finding.fixed]

@@ -3,18 +3,18 @@ import pickle
 import subprocess
 import sys
 
-import folders
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tokguard import check_tokenizer
 
+import folders
 import kit
 
 
 @pytest.mark.parametrize(
-    "name", [kit.CHAT, kit.GPT2, kit.T5, kit.BERT, pytest.param(kit.MISTRAL, marks=folders.needs_sentencepiece)]
+    "name", [kit.CHAT, kit.GPT2, kit.T5, kit.BERT, pytest.param(kit.MISTRAL, marks=kit.needs_sentencepiece)]
 )
 def test_real_tokenizers_raise_no_alarm(name):
     report = check_tokenizer(kit.tokenizer(name))

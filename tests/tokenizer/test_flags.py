@@ -1,12 +1,12 @@
 import pickle
 
-import folders
 import pytest
 from tokenizers import normalizers
 from transformers import AddedToken, AutoTokenizer, ByT5Tokenizer, Wav2Vec2CTCTokenizer
 
 from tokguard import GuardConfig, check_tokenizer, fix_tokenizer
 
+import folders
 import kit
 
 
@@ -39,7 +39,7 @@ def test_a_flag_that_the_files_have_off_is_found_and_repaired(flag):
 
 @pytest.mark.parametrize(
     ("build", "token"),
-    [pytest.param(sentencepiece, "</s>", marks=folders.needs_sentencepiece), (pure_python, "<extra_id_0>")],
+    [pytest.param(sentencepiece, "</s>", marks=kit.needs_sentencepiece), (pure_python, "<extra_id_0>")],
 )
 def test_python_backends_are_repaired_too(build, token):
     tok, text = build(), f"a {token}\nb"

@@ -4,7 +4,6 @@ import inspect
 
 import pytest
 from accelerate import PartialState
-from rules.trials import chatty, small
 from torch.utils.data import DataLoader
 from transformers import Trainer
 from trl import DPOConfig, SFTConfig, SFTTrainer
@@ -13,6 +12,7 @@ from tokguard import GuardMixin
 from tokguard.upstream import sft, storage
 
 import kit
+from rules.trials import chatty, small
 
 
 def test_the_mixin_overrides_methods_that_exist_with_their_parameters():
@@ -26,7 +26,7 @@ def test_preparing_in_two_steps_gives_the_rows_and_the_fingerprint_of_one(packin
     tok, rows = chatty(), kit.dataset(kit.chat_row)
     trainer = SFTTrainer(**kit.sft(tok, rows, max_length=16, packing=packing))
     whole = trainer._prepare_dataset(rows, tok, sft.without_cutting(trainer.args), False, None, "train")
-    final = trainer._prepare_dataset(whole, tok, trainer.args, packing, None, "train")
+    final = trainer._prepare_dataset(sft.resumable(whole), tok, trainer.args, packing, None, "train")
     assert len(whole[0]["input_ids"]) > 16
     assert final.to_list() == trainer.train_dataset.to_list()
     assert storage.fingerprint(final) == storage.fingerprint(trainer.train_dataset)

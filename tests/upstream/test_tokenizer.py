@@ -1,12 +1,12 @@
 import inspect
 
-import folders
 import pytest
 import transformers
 from tokenizers import AddedToken
 
 from tokguard.upstream import portability, tokenizer
 
+import folders
 import kit
 
 
@@ -28,7 +28,7 @@ def test_every_attribute_that_holds_a_token_is_repaired():
         assert not any(token.rstrip for token in copies)
 
 
-@folders.needs_sentencepiece
+@kit.needs_sentencepiece
 def test_a_tokenizer_remembers_the_folder_of_its_files():
     assert {file.parent for file in tokenizer.loaded_files(kit.tokenizer(kit.MISTRAL))} == {kit.mistral_folder()}
 
@@ -42,7 +42,7 @@ def test_templates_compile_with_the_extensions_of_transformers():
 
 
 @kit.needs("transformers", (5, 0), "a save that forgets legacy")
-@folders.needs_sentencepiece
+@kit.needs_sentencepiece
 def test_legacy_is_still_forgotten():
     assert tokenizer.unsaved_settings(kit.tokenizer(kit.MISTRAL, legacy=True)) == {"legacy": True}
 

@@ -2,11 +2,12 @@
 
 import pytest
 from peft import LoraConfig, get_peft_model
-from rules.trials import small
 
+from tokguard.evidence.flags import shipped_tokens
 from tokguard.upstream import weights
 
 import kit
+from rules.trials import small
 
 
 @pytest.mark.parametrize(
@@ -32,4 +33,4 @@ def test_the_size_and_the_trainable_rows_show_through_each_wrapper(settings, tra
 def test_shipped_tokens_leave_out_those_added_since():
     tok = kit.tokenizer()
     tok.add_tokens(["<new>"], special_tokens=True)
-    assert {"<|im_end|>", "<new>"} & weights.shipped_tokens(tok) == {"<|im_end|>"}
+    assert {"<|im_end|>", "<new>"} & shipped_tokens(tok) == {"<|im_end|>"}

@@ -12,6 +12,7 @@ from tokguard.evidence import Unavailable
 from tokguard.evidence.handler_state import Snapshot
 from tokguard.evidence.measure import IGNORED
 from tokguard.evidence.table import Rows, plain
+from tokguard.upstream import sft
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Collation:
     def name(self) -> str:
         inner = getattr(self.collator, "data_collator", self.collator)
         return getattr(inner, "__name__", type(inner).__name__)
+
+    @property
+    def is_trls_own(self) -> bool:
+        return sft.is_trls_own(type(getattr(self.collator, "data_collator", self.collator)))
 
     @property
     def needs_removed_columns(self) -> bool:

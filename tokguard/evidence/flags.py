@@ -11,8 +11,8 @@ from typing import Any
 
 from tokguard.evidence import Unavailable, probes
 from tokguard.evidence.files import SETTINGS, TOKEN_MAP, Files, Unreadable
-from tokguard.evidence.origin import Origin
-from tokguard.upstream.tokenizer import FLAGS, backend, strips_everything
+from tokguard.evidence.origin import Origin, source_of
+from tokguard.upstream.tokenizer import FLAGS, added_tokens_at_load, backend, strips_everything
 
 FlagTable = dict[str, frozenset[str]]
 """The flags that are on, by the token's text."""
@@ -32,6 +32,16 @@ def stored_flags(files: Files) -> FlagTable:
     added = files.pipeline["added_tokens"].value if "added_tokens" in files.pipeline else []
     entries = token_entries([added, files.json(SETTINGS), files.json(TOKEN_MAP)])
     return union(*({entry["content"]: frozenset(f for f in FLAGS if entry.get(f) is True)} for entry in entries))
+
+
+def shipped_tokens(tokenizer: Any) -> set[str]:
+    """The added tokens that the tokenizer was loaded with, as opposed to those that the user added."""
+    if (loaded := added_tokens_at_load(tokenizer)) is not None:
+        return loaded
+    try:
+        return set(stored_flags(source.files)) if (source := source_of(tokenizer)) else set()
+    except Unreadable:
+        return set()
 
 
 def token_entries(node: Any) -> Iterator[dict[str, Any]]:

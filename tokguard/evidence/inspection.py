@@ -10,12 +10,13 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
+from tokguard.evidence.flags import shipped_tokens
 from tokguard.evidence.hits import clipped
 from tokguard.evidence.layout import Layout
 from tokguard.evidence.roles import meant_role
 from tokguard.evidence.table import Row
 from tokguard.evidence.template import MARKER, Message, Template
-from tokguard.upstream.weights import shipped_tokens
+from tokguard.upstream.tokenizer import added_tokens
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 CALL_KEYS = ("tool_calls", "function_call")
@@ -110,9 +111,9 @@ class Inspector:
         if self.template is None:
             return {}
         tokenizer, written = self.template.tokenizer, self.template.exchange or ""
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        special = {token.content for token in added_tokens(tokenizer).values() if token.special}
         ends = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} & special
-        added = (token.content for token in tokenizer.added_tokens_decoder.values())
+        added = (token.content for token in added_tokens(tokenizer).values())
         markers = ends | {text for text in added if text in written and (text in special or MARKER.fullmatch(text))}
         return {
             token: Fault("marker" if token in markers else "special", token)

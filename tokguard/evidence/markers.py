@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from tokguard.evidence.handler_state import Snapshot
 from tokguard.evidence.template import Template
+from tokguard.upstream.tokenizer import added_tokens
 
 ABSENT = -1
 
@@ -15,7 +16,7 @@ class Markers:
     def __init__(self, template: Template, stop_ids: Iterable[int] = ()) -> None:
         self.tokenizer = tokenizer = template.tokenizer
         self.bos, self.eos, self.pad, self.unk = (self._id(f"{name}_token") for name in ("bos", "eos", "pad", "unk"))
-        self.added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
+        self.added = {index: token.content for index, token in added_tokens(tokenizer).items()}
         with Snapshot(tokenizer).kept():
             terminator = template.terminator
             prompt, ending = self._encode(template.prompt or ""), self._encode(template.after_answer)

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from tokguard.evidence import Unavailable
+from tokguard.evidence.flags import shipped_tokens
 from tokguard.evidence.hits import NO_ROWS, Hits
 from tokguard.evidence.markers import ABSENT, Markers
 from tokguard.evidence.sequences import SequenceScan
 from tokguard.evidence.untrained import Untrained, find_untrained
 from tokguard.upstream import sft, weights
+from tokguard.upstream.tokenizer import added_tokens
 
 
 def stop_ids(source: Any) -> set[int]:
@@ -102,11 +104,11 @@ class ModelFacts:
     @cached_property
     def specials_beyond(self) -> list[str]:
         """Those that the run uses or that the user added. Some models ship a spare one without a row."""
-        markers, shipped = self.markers, weights.shipped_tokens(self.markers.tokenizer)
+        markers, shipped = self.markers, shipped_tokens(self.markers.tokenizer)
         used = (markers.bos, markers.eos, markers.pad, markers.terminator)
         return [
             token.content
-            for index, token in markers.tokenizer.added_tokens_decoder.items()
+            for index, token in added_tokens(markers.tokenizer).items()
             if index >= self.bounds.size and (index in used or (token.special and token.content not in shipped))
             if not self.sequences.holds(index)
         ]

@@ -130,6 +130,11 @@ class RowScan:
         return {position: self.inspector.gist(row) for position, row in self.rows.each(self._read_columns, positions)}
 
     @property
+    def renamed_text(self) -> str | None:
+        """The column of plain text, if `dataset_text_field` gave it another name."""
+        return self.text_field if self.layout.columns == (self.text_field,) != ("text",) else None
+
+    @property
     def ending_in_a_question(self) -> Positions:
         shapes = (shape for shape in self._shapes.kinds() if isinstance(shape, Shape) and not shape.ends_in_answer)
         return np.concatenate([NO_ROWS, *(self._shapes[shape] for shape in shapes)])

@@ -215,7 +215,11 @@ class SequenceScan:
 
     @property
     def collator_failure(self) -> tuple[list[int], Exception] | None:
-        _ = self.at_the_loss
+        try:
+            _ = self.at_the_loss
+        except Unavailable:  # One batch can fail, and another come without labels.
+            if not self.collation.failure:
+                raise
         failure = self.collation.failure
         return failure and (failure[0] if self.preparation.numbered and not self.preparation.packed else [], failure[1])
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from tokguard.upstream.tokenizer import added_tokens, renders_without_template, undisturbed
 
 Message = dict[str, Any]
 
@@ -37,12 +40,14 @@ class Template:
 
     @property
     def exists(self) -> bool:
-        return bool(self.text)
+        return bool(self.text) or renders_without_template(self.tokenizer)
 
     def render(self, messages: list[Any], **options: Any) -> str:
         """Raises whatever the template raises."""
-        options = {"chat_template": self.source} | options
-        return self._owner.apply_chat_template(messages, tokenize=False, **options)
+        options = ({"chat_template": self.source} if self.source else {}) | options
+        # mistral-common logs a warning each time that it is asked for text.
+        with undisturbed() if renders_without_template(self.tokenizer) else nullcontext():
+            return self._owner.apply_chat_template(messages, tokenize=False, **options)
 
     def render_turns(self, *contents: str, **options: Any) -> str | None:
         """Alternating user and assistant turns, in a form that the template keeps. None if it keeps neither."""
@@ -88,7 +93,7 @@ class Template:
     def terminator(self) -> Terminator | None:
         """The first marker after the last answer. None if the template writes none."""
         tail = self.after_answer
-        known = {token.content for token in self.tokenizer.added_tokens_decoder.values()} | {self.tokenizer.eos_token}
+        known = {token.content for token in added_tokens(self.tokenizer).values()} | {self.tokenizer.eos_token}
         found = [
             (tail.index(token), -len(token), token) for token in known if token and token.strip() and token in tail
         ]

@@ -86,7 +86,8 @@ class Intake:
                     self._prepare_stream(entry, entry.split.passing, prepare, args, formatter, repeatable)
                 elif repeatable:
                     entry.whole = self._together(lambda: prepare(dataset, sft.without_cutting(args), False, formatter))
-                    entry.final = entry.cut = self._together(lambda: prepare(entry.whole, args, packing, None))
+                    resumed = sft.resumable(entry.whole)
+                    entry.final = entry.cut = self._together(lambda: prepare(resumed, args, packing, None))
                 else:
                     entry.final = self._together(lambda: prepare(dataset, args, packing, formatter))
         except _Crashed as crashed:
@@ -128,7 +129,8 @@ class Intake:
         split = entry.split
         if entry.cut is None:
             split.preparation = inferred(rows_of(entry.final), args, entry.packing, collator)
-            if not sft.skips_preparation(args):  # A preparation of the user's own may have changed or moved any row.
+            # A preparation of the user's own may have changed or moved any row.
+            if not sft.skips_preparation(args) and entry.final is not entry.given:
                 split.raw, split.preparation = None, replace(split.preparation, numbered=False, sees_dropped=False)
             return
         split.preparation = observed(entry.whole, entry.cut, args, entry.packing, collator)

@@ -57,7 +57,8 @@ def shielded(report: Report, *rules: str) -> Iterator[None]:
 
 def enforce(report: Report, config: GuardConfig, *, cause: BaseException | None = None) -> None:
     """Print the findings, if there are any, and raise on errors unless the user chose to go on."""
-    if report.findings:
+    # Each rank maps the same rows, often before they have met.
+    if report.findings and os.environ.get("RANK", "0") == "0":
         print_report(report)
     if not report.ok and config.on_error == "raise":
         raise GuardError(report) from cause

@@ -70,6 +70,8 @@ class GuardMixin(_Trainer):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         now, then = self._guarded_parts(), self._guard_checked
         self._guard_callback._checked_at_start = then is not None and all(map(lambda a, b: a is b, now, then))
+        if not self._guard_callback._checked_at_start:  # The first verdict is about to be replaced.
+            self._guard_checked = None
         return super().train(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:

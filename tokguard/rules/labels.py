@@ -64,7 +64,7 @@ def mask_ignored(sequences: SequenceScan) -> Iterator[Problem]:
     """
     preparation = sequences.preparation
     unmasked = sequences.unmasked_by_collator
-    if (hits := unmasked) and "labels" in sequences.rows.columns:
+    if (hits := unmasked) and ("labels" in sequences.rows.columns or not sequences.collation.is_trls_own):
         cause = f"{sequences.collation.name} builds its own labels"
         yield hits.problem("the collator trains on tokens that the rows mask", cause=cause, help=_OR_SEQ2SEQ)
     elif preparation.masks_lost and sequences.masks_anything:
@@ -169,6 +169,8 @@ def stop_not_trained(sequences: SequenceScan) -> Iterator[Problem]:
         cause, advice = "the chat template writes no stop token", "write {{ eos_token }} after each answer in it"
     elif sequences.raw and {"completion", "text"} <= set(sequences.raw.rows.columns):
         cause, advice = "TRL appends EOS to `text`, and trains on `completion`", "remove the `text` column"
+    elif column := sequences.raw and sequences.raw.renamed_text:
+        cause, advice = "this TRL appends EOS only to a column called `text`", f"rename `{column}` to `text`"
     else:
         cause, advice = "the rows do not end in a stop token", f"append {stop} to each row when you tokenize it"
     yield hits.problem("the model will not learn to stop", cause=cause, help=advice)

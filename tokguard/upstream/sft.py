@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tokguard.upstream import storage
+
 MASKS = ("completion_mask", "assistant_masks")
 CONVERSATION_KEYS = ("prompt", "chosen", "rejected", "completion", "messages")
 
@@ -31,6 +33,18 @@ def without_cutting(args: Any) -> Any:
     whole = copy.copy(args)
     whole.max_length, whole.shuffle_dataset, whole.use_liger_kernel = None, False, False
     return whole
+
+
+def resumable(whole: Any) -> Any:
+    """Prepared rows, such that preparing them again goes on from their fingerprint.
+
+    TRL 0.19 starts by setting a transform, which changes the fingerprint even where the rows have it already.
+    """
+    if not is_trls_own(storage.transform(whole)):
+        return whole
+    resumed = copy.copy(whole)
+    resumed.with_transform = lambda transform: whole
+    return resumed
 
 
 def splits_rows(args: Any) -> bool:

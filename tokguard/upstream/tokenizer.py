@@ -162,3 +162,26 @@ def without_torch() -> Iterator[None]:
         yield
     finally:
         del sys.modules["torch"]
+
+
+def added_tokens_at_load(tokenizer: Any) -> set[str] | None:
+    """None on transformers 4, which does not keep them."""
+    loaded = getattr(tokenizer, "init_kwargs", {}).get("added_tokens_decoder")
+    return None if loaded is None else {str(token) for token in loaded.values()}
+
+
+def added_tokens(tokenizer: Any) -> dict[int, Any]:
+    """By id. mistral-common's tokenizers do not list them, so there they are the special tokens."""
+    from tokenizers import AddedToken
+
+    if isinstance(listed := tokenizer.added_tokens_decoder, Mapping):
+        return dict(listed)
+    ids = sorted(tokenizer.all_special_ids)
+    return {
+        i: AddedToken(text, special=True) for i, text in zip(ids, tokenizer.convert_ids_to_tokens(ids), strict=True)
+    }
+
+
+def renders_without_template(tokenizer: Any) -> bool:
+    """mistral-common writes conversations in code."""
+    return any(kind.__name__.startswith("MistralCommon") for kind in type(tokenizer).__mro__)

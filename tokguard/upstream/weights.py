@@ -42,8 +42,3 @@ def unreadable(weight: Any) -> str | None:
     if not weight.is_floating_point() or weight.element_size() == 1 or hasattr(weight, "quant_state"):
         return "quantized"
     return None
-
-
-def shipped_tokens(tokenizer: Any) -> set[str]:
-    """The added tokens that the tokenizer was loaded with."""
-    return {str(token) for token in (tokenizer.init_kwargs.get("added_tokens_decoder") or {}).values()}
