@@ -76,7 +76,7 @@ def prepared_rows(corpus):
         many, large_file = prepared(corpus, 10 * corpus.size, tok, masked)
         shuffled = many.shuffle(seed=0, keep_in_memory=True)
         works = [lambda rows=rows: scan(rows) for rows in (few, many, shuffled)]
-        small, plain, mixed, least = fastest(*works, lambda rows=many: floor(rows), rounds=3)
+        small, plain, mixed, least = fastest(*works, lambda rows=many: floor(rows))
         for order, time in (("", plain), (", shuffled", mixed)):
             show(
                 f"{len(many):,} rows, {labels}{order}", time / least, "x", f"{time:.2f} s against {least:.2f} s", most=8

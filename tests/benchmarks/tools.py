@@ -51,9 +51,9 @@ def streaming(corpus):
     for name in (kit.CHAT, kit.MISTRAL, kit.BERT, kit.T5):
         tok = kit.tokenizer(name)
         ours, raw, streamer = _decoding_times(tok, tok.encode(line, add_special_tokens=False)[:2048])
-        name, stated = name.rpartition("/")[2], name == kit.CHAT
+        name = name.rpartition("/")[2]
         parts = f"{ours / 2048e-6:.1f} against {raw / 2048e-6:.1f} µs a token"
-        show(f"{name}, against DecodeStream", ours / raw, "x", parts, most=3 if stated else None)
+        show(f"{name}, against DecodeStream", ours / raw, "x", parts, most=3)
         show("  faster than TextStreamer by", streamer / ours, "x", least=20)
 
 

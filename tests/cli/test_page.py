@@ -90,7 +90,7 @@ def test_a_page_without_tokens_shows_the_findings_and_what_was_skipped(cli, json
 @needs_chromium
 @pytest.mark.slow
 def test_in_a_browser_a_users_text_stays_text_and_nothing_is_fetched(cli, jsonl, model, tmp_path_factory):
-    data = jsonl(kit.chat_row, "<b>.jsonl", swap={3: {"messages": kit.dialogue(MARKUP, " ")}})
+    data = jsonl(kit.chat_row, "<b>.jsonl", swap={3: {"messages": kit.dialogue(f"<|turn|>{MARKUP}", "Yes.")}})
     written(cli, model, "--data", data)
     shown = Page(chromium(tmp_path_factory, "--dump-dom").decode())
     assert shown.text.count("<script>document.title") == 2  # In the finding and in the preview.

@@ -110,7 +110,8 @@ class _Batch:
 
     def add_to(self, measures: Measures, markers: Markers) -> None:
         def mark(name: str, flags: Mask) -> None:
-            measures.marks.add(name, self.rows[flags])
+            if flags.any():
+                measures.marks.add(name, self.rows[flags])
 
         measures.sums["sequences"] += len(self.rows)
         if not len(self.ids):
@@ -229,8 +230,9 @@ class _Batch:
             places = places[(owners >= 0) & (places < self.ends[owners])]
         found = ids[places]
         special = (found >= 0) & (found <= markers.last_special)
-        measures.seen.update(_distinct(found[special]))
-        measures.targets.update(_distinct(found[special & trained[places]]))
+        measures.seen.update(distinct := _distinct(found[special]))
+        if not measures.targets.issuperset(distinct):
+            measures.targets.update(_distinct(found[special & trained[places]]))
 
     def _stop(self, last: Ints, open_rows: Mask, trained: Mask, markers: Markers) -> Ints:
         """The trained stop token that ends each sequence, allowing for what a template writes after it."""

@@ -68,7 +68,7 @@ class StoredRows:
                 continue
             first, last = np.searchsorted(stored, (start, end))
             wanted = stored[first:last] - start
-            if len(wanted) == batch.num_rows and np.all(np.diff(wanted) == 1):
+            if len(wanted) == batch.num_rows and (wanted[1:] > wanted[:-1]).all():
                 yield batch, positions[first:last]
                 continue
             for at in range(0, len(wanted), batch.num_rows):
@@ -162,7 +162,8 @@ def _bounded(table: Any) -> Iterator[Any]:
     """Batches that are neither so large that they take memory nor so small that they take time."""
     small: list[Any] = []
     for batch in table.to_batches(BATCH_ROWS):
-        size = batch.nbytes
+        # The exact size is slow to count, and a slice's buffers are those of the whole.
+        size = buffers if (buffers := batch.get_total_buffer_size()) <= BATCH_BYTES else batch.nbytes
         if batch.num_rows < 64 and size < BATCH_BYTES // 64:
             small.append(batch)
             if len(small) < 64:
@@ -171,7 +172,8 @@ def _bounded(table: Any) -> Iterator[Any]:
         yield from _joined(small)
         small = []
         step = max(1, batch.num_rows * BATCH_BYTES // max(size, 1))
-        yield from (batch.slice(start, step) for start in range(0, batch.num_rows, step))
+        starts = range(0, batch.num_rows, step)
+        yield from [batch] if len(starts) == 1 else (batch.slice(start, step) for start in starts)
     yield from _joined(small)
 
 

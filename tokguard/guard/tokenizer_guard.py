@@ -130,8 +130,8 @@ class TokenizerGuard:
                 files = Files(path)
                 if not files.tokenizer_files:
                     raise Unavailable("the save holds no tokenizer")
-                repeated = _fingerprint(files) in self._known_saves
-                verified = self._verified(files, where=str(path))
+                repeated = self._known_saves.get(_fingerprint(files))
+                verified = repeated or self._verified(files, where=str(path))
                 stops, generation = self._keep_stop_ids(model)
                 seal = verified.seal.stopping_at(_stop_ids(model))
                 writing.write(path, {**verified.files.edits, **generation, SEAL: seal.to_bytes()})
