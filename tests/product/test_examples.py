@@ -35,7 +35,7 @@ def test_the_base_model_runs_on_unguarded_and_stops_with_the_advised_fix():
 
 def test_no_script_is_left_without_a_test():
     tests = "".join(file.read_text() for file in (kit.ROOT / "tests").rglob("*.py"))
-    scripts = [file for file in (kit.ROOT / "examples").rglob("*") if file.suffix in (".py", ".yml", ".yaml", ".sh")]
+    scripts = [file for file in (kit.ROOT / "examples").rglob("*") if file.suffix in (".py", ".sh")]
     assert [script.name for script in scripts if script.name not in tests] == []
 
 

@@ -141,7 +141,8 @@ class TestPreview:
         swap = {3: {"messages": dialogue("Is <b> [bold]\ta tag?", "Yes.\x1b[2J")}, 8: {"messages": dialogue("?", "!")}}
         return trainer(chatty(MASKING), dataset(chat_row, swap=swap), assistant_only_loss=True)
 
-    def test_trained_masked_special_and_space_are_told_apart_without_colour(self, run, capsys):
+    def test_trained_masked_special_and_space_are_told_apart_without_colour(self, run, capsys, monkeypatch):
+        monkeypatch.setenv("COLUMNS", "200")
         capsys.readouterr()
         run.preview(rows=0)
         title, masked, trained, *_ = capsys.readouterr().out.splitlines()

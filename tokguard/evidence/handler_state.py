@@ -199,7 +199,8 @@ class Snapshot:
 
 
 def _package_of(value: object) -> str:
-    return (getattr(value, "__module__", None) or "builtins").partition(".")[0]
+    module = getattr(value, "__module__", None)  # On Cython's function type it is a descriptor.
+    return module.partition(".")[0] if module and isinstance(module, str) else "builtins"
 
 
 def _is_plain(base: type) -> bool:
