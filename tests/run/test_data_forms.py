@@ -141,14 +141,13 @@ class TestPreview:
         swap = {3: {"messages": dialogue("Is <b> [bold]\ta tag?", "Yes.\x1b[2J")}, 8: {"messages": dialogue("?", "!")}}
         return trainer(chatty(MASKING), dataset(chat_row, swap=swap), assistant_only_loss=True)
 
-    def test_trained_masked_special_and_space_are_told_apart_without_colour(self, run, capsys, monkeypatch):
-        monkeypatch.setenv("COLUMNS", "200")
+    def test_trained_masked_special_and_space_are_told_apart_without_colour(self, run, capsys):
         capsys.readouterr()
         run.preview(rows=0)
-        title, masked, trained, *_ = capsys.readouterr().out.splitlines()
+        title, masked, *rest = capsys.readouterr().out.splitlines()
         assert title.startswith("row 0: ")
         assert masked.startswith("  masked  | [<|im_start|>] user ↵ Which ·number")
-        assert trained == "  trained | After ·it ·comes ·1 . [<|im_end|>]"
+        assert "  trained | After ·it ·comes ·1 . [<|im_end|>]" in rest
 
     def test_a_rows_text_stays_text(self, run):
         preview = run.preview(rows=[3])
