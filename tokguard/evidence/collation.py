@@ -50,18 +50,18 @@ class Collation:
 
     @property
     def name(self) -> str:
-        inner = getattr(self.collator, "data_collator", self.collator)
+        inner = sft.bare_collator(self.collator)
         return getattr(inner, "__name__", type(inner).__name__)
 
     @property
     def is_trls_own(self) -> bool:
-        return sft.is_trls_own(type(getattr(self.collator, "data_collator", self.collator)))
+        return sft.is_trls_own(type(sft.bare_collator(self.collator)))
 
     @property
     def needs_removed_columns(self) -> bool:
         """Whether the batch that failed would work with all of its columns."""
-        inner = getattr(self.collator, "data_collator", None)
-        if inner is None or self.failure is None:
+        inner = sft.bare_collator(self.collator)
+        if inner is self.collator or self.failure is None:
             return False
         try:
             with Snapshot(self.collator).kept():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -145,7 +145,7 @@ class Intake:
         head, given = passing.head.rows, entry.given
         if repeatable and head.total:
             first_rows = storage.stream_of(lambda: (dict(head.item(at)) for at in range(head.total)), like=given)
-            with Snapshot(formatter).kept(), _without_progress_bars():
+            with Snapshot(formatter).kept(), storage.without_progress_bars():
                 rows = self._together(lambda: list(prepare(first_rows, sft.without_cutting(args), False, formatter)))
                 entry.whole = datasets.Dataset.from_dict(
                     {c: [row[c] for row in rows] for c in TOKEN_COLUMNS if c in rows[0]}
@@ -208,15 +208,3 @@ def _by_key(evaluation: Any) -> list[tuple[str | None, Any]]:
 
 def _named(key: str | None) -> str:
     return _EVALUATION if key is None else f"{_EVALUATION} {str(key)!r}"
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    shown = not datasets.are_progress_bars_disabled()
-    if shown:
-        datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if shown:
-            datasets.enable_progress_bars()

@@ -10,6 +10,7 @@ from tokguard import catalogue
 from tokguard.catalogue import Problem
 from tokguard.config import GuardConfig
 from tokguard.evidence import Unavailable
+from tokguard.guard.ranks import launched_first
 from tokguard.render.terminal import print_report
 from tokguard.report import ROWS_NAMED, Finding, GuardError, Report, Severity, Skipped, merged
 
@@ -58,7 +59,7 @@ def shielded(report: Report, *rules: str) -> Iterator[None]:
 def enforce(report: Report, config: GuardConfig, *, cause: BaseException | None = None) -> None:
     """Print the findings, if there are any, and raise on errors unless the user chose to go on."""
     # Each rank maps the same rows, often before they have met.
-    if report.findings and os.environ.get("RANK", "0") == "0":
+    if report.findings and launched_first():
         print_report(report)
     if not report.ok and config.on_error == "raise":
         raise GuardError(report) from cause

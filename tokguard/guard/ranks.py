@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
 from tokguard.evidence.share import Share
 from tokguard.render.progress import track
+
+
+def launched_first() -> bool:
+    """For before the ranks have met, when `current_share` takes each for the only one."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def current_share() -> Share:

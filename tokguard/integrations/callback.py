@@ -49,7 +49,7 @@ class TokGuardCallback(TrainerCallback):
         if not self._checked_at_start:
             collator = getattr(loader, "collate_fn", None)
             # Without a processing class, the Trainer saves the collator's tokenizer.
-            fallback = getattr(getattr(collator, "data_collator", collator), "tokenizer", None)
+            fallback = getattr(sft.bare_collator(collator), "tokenizer", None)
             guard.adopt(run.get("processing_class") or (None if guard.has_tokenizer else fallback))
             task = task_of(model, args)
             split, report = (Split(None), Report()) if task else self._split(None, loader, args)

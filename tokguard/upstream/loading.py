@@ -11,6 +11,8 @@ from typing import Any
 
 import datasets
 
+from tokguard.upstream.storage import without_progress_bars
+
 JSON = datasets.Json()() if hasattr(datasets, "Json") else None
 """The Arrow type of a column whose values differ in shape."""
 FIRST_CHUNK = 10 * 2**20
@@ -38,17 +40,14 @@ def never_returns(types: dict[str, Any], slashed: bool = False) -> bool:
 @contextmanager
 def quietly() -> Iterator[None]:
     """No progress bars, no logs (they can quote rows), and no request to count the use of a built-in loader."""
-    level, bars = datasets.logging.get_verbosity(), datasets.is_progress_bar_enabled()
+    level = datasets.logging.get_verbosity()
     counts = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), without_progress_bars():
         warnings.simplefilter("ignore")
         datasets.logging.set_verbosity(logging.CRITICAL)
-        datasets.disable_progress_bars()
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
         try:
             yield
         finally:
             datasets.logging.set_verbosity(level)
             datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
-            if bars:
-                datasets.enable_progress_bars()

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tokguard.upstream import storage
+from tokguard.upstream.patching import replaced
 
 MASKS = ("completion_mask", "assistant_masks")
 CONVERSATION_KEYS = ("prompt", "chosen", "rejected", "completion", "messages")
@@ -85,6 +86,11 @@ def real_collator(trainer: Any) -> Callable[..., Any]:
     return trainer._get_collator_with_removed_columns(trainer.data_collator)
 
 
+def bare_collator(collator: Any) -> Any:
+    """The collator without that step."""
+    return getattr(collator, "data_collator", collator)
+
+
 def render_options(row: dict[str, Any]) -> dict[str, Any]:
     """What TRL passes to the template beside the messages."""
     tools = row.get("tools")
@@ -129,8 +135,5 @@ def barriers_kept_on_error() -> Iterator[None]:
             if is_main:
                 state.wait_for_everyone()
 
-    original, PartialState._goes_first = PartialState._goes_first, goes_first
-    try:
+    with replaced(PartialState, "_goes_first", lambda original: goes_first):
         yield
-    finally:
-        PartialState._goes_first = original

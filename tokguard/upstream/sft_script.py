@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
 
+from tokguard.upstream.storage import without_progress_bars
+
 _ARGUMENT_CLASSES = ("ScriptArguments", "SFTConfig", "ModelConfig", "DatasetMixtureConfig")
 
 
@@ -47,9 +49,8 @@ def overheard(*, progress: bool) -> Iterator[list[str]]:
             logger = logging.getLogger(name)
             logger.addHandler(handler)
             restore.callback(logger.removeHandler, handler)
-        if not progress and datasets.is_progress_bar_enabled():
-            restore.callback(datasets.enable_progress_bars)
-            datasets.disable_progress_bars()
+        if not progress:
+            restore.enter_context(without_progress_bars())
         restore.callback(setattr, constants, "HF_HUB_DISABLE_TELEMETRY", constants.HF_HUB_DISABLE_TELEMETRY)
         constants.HF_HUB_DISABLE_TELEMETRY = True
         yield said

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -44,3 +45,16 @@ def stream_of(rows: Callable[[], Iterator[Any]], like: Any = None) -> Any:
     from datasets.iterable_dataset import ExamplesIterable
 
     return IterableDataset(ExamplesIterable(lambda: enumerate(rows()), {}), info=like.info if like else None)
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    import datasets
+
+    shown = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            datasets.enable_progress_bars()

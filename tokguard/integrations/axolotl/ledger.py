@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import io
-import os
 from contextlib import AbstractContextManager, redirect_stderr
 
 from tokguard.guard.ledger import Ledger
+from tokguard.guard.ranks import launched_first
 from tokguard.report import Report
 from tokguard.upstream import axolotl
 
@@ -28,5 +28,4 @@ class TerminalLedger(Ledger):
 
 
 def _terminal() -> AbstractContextManager[object]:
-    # The data is prepared before the ranks have met, when each takes itself for the first.
-    return redirect_stderr(axolotl.terminal() if os.environ.get("RANK", "0") == "0" else io.StringIO())
+    return redirect_stderr(axolotl.terminal() if launched_first() else io.StringIO())
