@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from tokguard.report import Severity
 
 # A fault in one subject causes faults in the later ones, so findings of equal severity come in this order.
-SUBJECTS = ("tokenizer", "handlers", "rows", "labels", "model", "checkpoint")
+SUBJECTS = ("run", "tokenizer", "handlers", "rows", "labels", "model", "checkpoint")
 
 
 class Scale(Enum):
@@ -46,6 +46,8 @@ class Problem:
     excerpts: Sequence[tuple[str, str]] = ()
     at_most: Severity = Severity.ERROR
     """Softens the severity that the rule's scale gives."""
+    few_rows_prove: bool | None = None
+    """Whether it stands on the first few rows of a run. By default it does, unless the rule goes by a share of rows."""
 
 
 @dataclass(frozen=True)

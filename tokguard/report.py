@@ -79,6 +79,8 @@ class Report:
     """How much was checked, such as "all 120,000 rows"."""
     summary: list[str] = field(default_factory=list)
     """What the run trains on, in a line or two."""
+    complete: bool = True
+    """False where the rows were not checked at all, or a rule failed."""
 
     @property
     def ok(self) -> bool:
@@ -94,6 +96,7 @@ class Report:
             {
                 "format": FORMAT,
                 "ok": self.ok,
+                "complete": self.complete,
                 "findings": [asdict(finding) for finding in self.findings],
                 "skipped": [entry._asdict() for entry in self.skipped],
                 "checked": self.checked,
@@ -110,7 +113,9 @@ class Report:
             if stored["format"] > FORMAT:
                 raise ValueError(f"this report has format {stored['format']}; upgrade tokguard to read it")
             findings = [_stored_finding(entry) for entry in stored["findings"]]
-            return cls(findings, [Skipped(**s) for s in stored["skipped"]], stored["checked"], stored["summary"])
+            skipped = [Skipped(**entry) for entry in stored["skipped"]]
+            complete = stored["complete"] if "complete" in stored else _was_complete(skipped)
+            return cls(findings, skipped, stored["checked"], stored["summary"], complete)
         except (KeyError, TypeError, json.JSONDecodeError) as error:
             raise ValueError(f"this is not a tokguard report ({type(error).__name__}: {error})") from error
 
@@ -132,7 +137,14 @@ def merged(reports: Iterable[Report]) -> Report:
         list(dict.fromkeys(entry for part in parts for entry in part.skipped)),
         list(dict.fromkeys(line for part in parts for line in part.checked)),
         list(dict.fromkeys(line for part in parts for line in part.summary)),
+        all(part.complete for part in parts),
     )
+
+
+def _was_complete(skipped: list[Skipped]) -> bool:
+    """For a report that was stored without the key. `unknown-tokens` ran wherever tokenized rows were checked."""
+    unchecked = any(rule == "unknown-tokens" and not reason.startswith("ignored") for rule, reason in skipped)
+    return not unchecked and not any(reason.startswith("tokguard failed") for _, reason in skipped)
 
 
 def _stored_finding(entry: dict[str, Any]) -> Finding:

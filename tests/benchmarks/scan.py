@@ -9,12 +9,13 @@ from trl import SFTConfig
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from tokguard import GuardConfig
+from tokguard.evidence.collation import Collator
 from tokguard.evidence.markers import Markers
 from tokguard.evidence.preparation import inferred
 from tokguard.evidence.sequences import SequenceScan
 from tokguard.evidence.share import Share
 from tokguard.evidence.summary import summarize
-from tokguard.evidence.table import rows_of
+from tokguard.evidence.table import StoredRows
 from tokguard.evidence.template import Template
 from tokguard.guard.judge import judge
 
@@ -64,7 +65,9 @@ def prepared_rows(corpus):
     markers, args = Markers(Template(tok)), SFTConfig(**kit.QUICK, max_length=None)
 
     def scan(rows):
-        preparation = inferred(rows_of(rows), args, False, DataCollatorForLanguageModeling(tok.pad_token_id))
+        preparation = inferred(
+            StoredRows(rows), args, False, Collator(DataCollatorForLanguageModeling(tok.pad_token_id))
+        )
         sequences = SequenceScan(preparation, markers)
         sequences.run(Share())
         assert judge(GuardConfig(), sequences).findings == []

@@ -118,7 +118,7 @@ def test_links_are_replaced_and_their_targets_stay():
 
 def test_a_folder_in_the_hub_cache_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-    before = folders.contents(folder := faulty("cache/snapshot"))
+    before = folders.contents(folder := faulty("cache/models--owner--model/snapshots/0"))
     assert "Hub cache" in kit.finding(fix_checkpoint(folder), "checkpoint-unreadable").message
     assert folders.contents(folder) == before
 

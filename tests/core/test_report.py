@@ -46,7 +46,7 @@ def test_a_stored_report_of_format_1_opens_whole():
     stored = Path(__file__).with_name("report-format-1.json").read_text()
     report = Report.from_json(stored)
     assert report.findings[0].rows == (3, 17)
-    assert json.loads(report.to_json()) == json.loads(stored)
+    assert json.loads(report.to_json()) == json.loads(stored) | {"complete": True}
 
 
 @pytest.mark.parametrize(

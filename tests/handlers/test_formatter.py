@@ -5,13 +5,18 @@ import itertools
 import pytest
 
 from tokguard import GuardConfig
-from tokguard.guard.formatter import check_formatted_row, find_formatter_failure, try_formatter
+from tokguard.evidence.formatter import Formatting
+from tokguard.guard import formatter as checks
 from tokguard.upstream.formatter import retries_on_batches
 
 import kit
 
 CONFIG = GuardConfig()
 ROWS = [{"q": kit.ask(i), "a": kit.reply(i)} for i in range(4)]
+
+
+def try_formatter(function, *args, **options):
+    return checks.try_formatter(Formatting.of(function), *args, **options)
 
 
 def sound(row):
@@ -84,13 +89,13 @@ def test_a_formatter_that_agrees_with_the_winning_column_is_no_alarm():
 def test_trying_a_formatter_uses_up_nothing():
     seen, tickets = [], itertools.count()
     try_formatter(lambda row: seen.append(row) or row.pop("q"), ROWS, CONFIG)
-    assert try_formatter(lambda row: str(next(tickets)), ROWS, CONFIG).skipped
+    try_formatter(lambda row: str(next(tickets)), ROWS, CONFIG)
     assert (seen, next(tickets), "q" in ROWS[0]) == ([], 0, True)
 
 
 def test_after_a_crash_every_failing_row_is_named_with_the_first_cause():
     rows = [*ROWS, {"q": "my secret", "a": None}, *ROWS, {"q": None, "a": "b"}]
-    report, cause = find_formatter_failure(sound, iter(rows), CONFIG)
+    report, cause = checks.find_formatter_failure(Formatting.of(sound), iter(rows), TypeError(), CONFIG)
     (finding,) = report.findings
     assert (finding.rule, finding.rows, finding.total) == ("handler-error", (4, 9), 10)
     assert f"test_formatter.py:{sound.__code__.co_firstlineno + 1}" in str(finding)
@@ -98,6 +103,6 @@ def test_after_a_crash_every_failing_row_is_named_with_the_first_cause():
 
 
 def test_a_row_of_a_stream_keeps_its_position():
-    report, cause = check_formatted_row(lambda row: row["a"], {"a": None}, 20_000, CONFIG)
-    assert (kit.finding(report, "handler-output").rows, cause) == ((20_000,), None)
-    assert not check_formatted_row(sound, ROWS[0], 7, CONFIG)[0].findings
+    report = checks.judge_formatted_row(lambda row: row["a"], {"a": None}, 20_000, (None, None), CONFIG)
+    assert kit.finding(report, "handler-output").rows == (20_000,)
+    assert not checks.judge_formatted_row(sound, ROWS[0], 7, (sound(ROWS[0]), None), CONFIG).findings

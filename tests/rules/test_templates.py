@@ -9,7 +9,7 @@ from datasets import Dataset
 from tokguard import GuardConfig
 from tokguard.evidence.rows import RowScan
 from tokguard.evidence.share import Share
-from tokguard.evidence.table import rows_of
+from tokguard.evidence.table import StoredRows
 from tokguard.evidence.template import Template
 from tokguard.guard.judge import judge
 
@@ -34,7 +34,7 @@ def rendered(tok, messages):
 
 
 def findings(tok, messages):
-    scan = RowScan(rows_of(Dataset.from_list([{"messages": messages}])), Template(tok))
+    scan = RowScan(StoredRows(Dataset.from_list([{"messages": messages}])), Template(tok))
     scan.run(Share())
     return judge(GuardConfig(), scan).findings
 

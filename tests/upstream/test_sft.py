@@ -4,11 +4,9 @@ import inspect
 
 import pytest
 from accelerate import PartialState
-from torch.utils.data import DataLoader
 from transformers import Trainer
 from trl import DPOConfig, SFTConfig, SFTTrainer
 
-from tokguard import GuardMixin
 from tokguard.upstream import sft, storage
 
 import kit
@@ -16,8 +14,7 @@ from rules.trials import chatty, small
 
 
 def test_the_mixin_overrides_methods_that_exist_with_their_parameters():
-    parameters = [list(inspect.signature(kind._prepare_dataset).parameters) for kind in (GuardMixin, SFTTrainer)]
-    assert parameters[0] == parameters[1]
+    assert tuple(inspect.signature(SFTTrainer._prepare_dataset).parameters)[1:] == sft.PREPARATION
     assert callable(Trainer._push_from_checkpoint)
 
 
@@ -46,14 +43,8 @@ def test_we_know_whether_training_adds_eos_to_the_stop_ids():
 
 def test_trls_configurations_are_told_apart():
     ours, other = SFTConfig(**kit.QUICK), DPOConfig(**kit.QUICK)
-    assert (sft.is_sft(ours), sft.is_other_trl_trainer(ours), sft.splits_rows(ours)) == (True, False, False)
+    assert (sft.is_sft(ours), sft.is_other_trl_trainer(ours), sft.cuts_when_packing(ours)) == (True, False, True)
     assert (sft.is_sft(other), sft.is_other_trl_trainer(other)) == (False, True)
-
-
-def test_a_built_loader_takes_another_dataset():
-    loader = DataLoader([1, 2], collate_fn=list)
-    sft.set_on_loader(loader, dataset=[7, 8])
-    assert list(loader) == [[7], [8]]
 
 
 def test_main_process_first_waits_in_the_method_that_we_replace():

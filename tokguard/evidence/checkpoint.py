@@ -13,7 +13,8 @@ from typing import Any
 from tokguard.evidence import Unavailable, probes
 from tokguard.evidence.damage import Damage, broken_files, require_vocabulary
 from tokguard.evidence.files import ADAPTER, FIX, GENERATION, MODEL, SETTINGS, TOKENIZER, Edits, Files, Unreadable
-from tokguard.evidence.flags import Flags, Reference, stored_flags
+from tokguard.evidence.flag_tables import stored_flags
+from tokguard.evidence.flags import Flags, Reference
 from tokguard.evidence.origin import adapter_base
 from tokguard.evidence.saved import Reloaded, SavedForm, reload, stored_stop_ids
 from tokguard.evidence.seal import Seal, installed_versions
@@ -21,7 +22,7 @@ from tokguard.evidence.template import Template
 from tokguard.evidence.tokenizer import served, token_id
 from tokguard.evidence.weights import Weights
 from tokguard.upstream.portability import as_version_5_loads, without
-from tokguard.upstream.tokenizer import unsaved_settings
+from tokguard.upstream.tokenizer import media_tokens, unsaved_settings
 
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _FEWEST_TOKENS = 3  # A class that finds no vocabulary makes up one or two tokens besides the special ones.
@@ -68,6 +69,18 @@ class Checkpoint:
     @cached_property
     def template(self) -> Template:
         return Template(self.tokenizer)
+
+    @property
+    def unrun_code(self) -> str | None:
+        """The tokenizer class that the folder brings along, if one from transformers was loaded in its place."""
+        if self.tokenizer is None or self._trust_remote_code:
+            return None
+        for name in (SETTINGS, MODEL):
+            named = self.files.json(name).get("auto_map")
+            classes = named.get("AutoTokenizer") if isinstance(named, dict) else named
+            if found := [kind for kind in (classes if isinstance(classes, list) else [classes]) if kind]:
+                return str(found[-1])[:100]
+        return None
 
     @property
     def is_causal(self) -> bool:
@@ -174,10 +187,11 @@ class Embeddings:
         return sorted(({index: str(tokenizer.convert_ids_to_tokens(index)) for index in beyond} | added).items())
 
     @property
-    def unused_token(self) -> str | None:
-        """The mask token of a model that generates, which some are shipped without a row for."""
-        kinds = self._checkpoint.json(MODEL).get("architectures") or ()
-        return self._checkpoint.tokenizer.mask_token if any(kind.endswith(_GENERATES) for kind in kinds) else None
+    def unused_tokens(self) -> set[str]:
+        """Those that models ship without a row: placeholders for images or sound, and a generating model's mask."""
+        tokenizer, kinds = self._checkpoint.tokenizer, self._checkpoint.json(MODEL).get("architectures") or ()
+        masks = [tokenizer.mask_token] if any(kind.endswith(_GENERATES) for kind in kinds) else []
+        return {*masks, *media_tokens(tokenizer)}
 
     @cached_property
     def _size(self) -> tuple[str, int]:
@@ -186,10 +200,18 @@ class Embeddings:
             return found
         try:
             if (base := own.base_files) and (found := Weights(base).embedding or _configured_rows(base.json(MODEL))):
-                return f"the base model's {found[0]}", found[1]
+                # The base model is resized before such an adapter is loaded onto it.
+                trained = max(_trained_tokens(own.json(ADAPTER)), default=-1) + 1
+                return (ADAPTER, trained) if trained > found[1] else (f"the base model's {found[0]}", found[1])
         except Unreadable as error:
             raise Unavailable(f"in the base model, {error}") from error
         raise _no_model(own)
+
+
+def _trained_tokens(adapter: dict[str, Any]) -> list[int]:
+    given = adapter.get("trainable_token_indices") or adapter.get("token_indices")
+    lists = given.values() if isinstance(given, dict) else [given]
+    return [index for indices in lists if isinstance(indices, list) for index in indices if isinstance(index, int)]
 
 
 def _configured_rows(settings: dict[str, Any]) -> tuple[str, int] | None:

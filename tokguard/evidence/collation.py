@@ -2,145 +2,127 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from tokguard.evidence import Unavailable
-from tokguard.evidence.handler_state import Snapshot
-from tokguard.evidence.measure import IGNORED
-from tokguard.evidence.table import Rows, plain
+from tokguard.evidence.batches import Asked, Batch, Collated
+from tokguard.evidence.table import Positions, Row, Rows
+from tokguard.isolation.reach import Reach
 from tokguard.upstream import sft
 
 
+class Collator:
+    """A trainer's collator. `on_request` is for a user who has asked to see rows, whatever their code then does."""
+
+    def __init__(self, function: Callable[[list[Any]], Any], *, on_request: bool = False) -> None:
+        self.function, self._bare = function, sft.bare_collator(function)
+        self._reach = Reach(function)
+        self.state = None if on_request else self._reach.state
+        """Why only the run itself may call it."""
+
+    @property
+    def name(self) -> str:
+        return getattr(self._bare, "__name__", type(self._bare).__name__)
+
+    @property
+    def is_trls_own(self) -> bool:
+        return sft.is_trls_own(type(self._bare))
+
+    def tried_on(self, batches: Sequence[list[Any]]) -> list[Any]:
+        """Its batch or its exception for each list of rows. It gets copies, since it may write into them."""
+        with self._reach.run_ahead():
+            return [_outcome(self.function, copy.deepcopy(rows)) for rows in batches]
+
+    def needs_removed_columns(self, rows: list[Any]) -> bool:
+        """Whether rows that it fails on would work with all of their columns."""
+        if self._bare is self.function or self.state:
+            return False
+        with self._reach.run_ahead():
+            return not isinstance(_outcome(self._bare, copy.deepcopy(rows)), Exception)
+
+
 @dataclass(frozen=True)
-class Collated:
-    """One row as it reaches the loss, with the padding of its batch."""
+class CollatorFailure:
+    name: str
+    rows: Sequence[int]
+    error: Exception
+    starved: bool = False
+    """The trainer removes a column that it reads."""
 
-    position: int
-    ids: list[int]
-    labels: list[int]
-    attention: list[int]
-    unchanged: bool
-    """The collator passed on the row's own ids and labels, and masked its padding."""
-    unmasked: bool
-    """It trains on tokens that the row masks."""
 
-    def visible(self) -> tuple[list[int], list[int]]:
-        """The ids and labels, without the padding that is rightly masked."""
-        kept = [i for i, label in enumerate(self.labels[: len(self.ids)]) if self.attention[i] or label != IGNORED]
-        return [self.ids[i] for i in kept], [self.labels[i] for i in kept]
+@dataclass(frozen=True)
+class SeenBatch:
+    """A call that the run has made."""
 
-    def as_row(self) -> dict[str, list[int]]:
-        return {"input_ids": self.ids, "labels": self.labels, "attention_mask": self.attention}
+    rows: Mapping[int, Row]
+    batch: Mapping[str, Any]
 
 
 @dataclass
 class Collation:
-    """Runs the collator on chosen rows, and keeps the results."""
+    """The collator's results on chosen rows. Of one that has state, only those that the run was seen to get."""
 
-    collator: Callable[[list[Any]], Any]
+    collator: Collator
     rows: Rows
     batch_size: int
     masks: Sequence[str] = ()
+    lost_masks: Callable[[int], Row] = lambda position: {}
+    """The mask columns that a row had before they were removed."""
+    places: Positions | None = None
+    """Where each row of the trainer's dataset lies among `rows`, if not in the same place."""
+    seen: Sequence[SeenBatch] = ()
     results: dict[int, Collated] = field(default_factory=dict)
     failure: tuple[list[int], Exception] | None = None
+    spare_dimension: bool = False
+    """Its batches have the shape (rows, 1, tokens)."""
 
     @property
     def name(self) -> str:
-        inner = sft.bare_collator(self.collator)
-        return getattr(inner, "__name__", type(inner).__name__)
+        return self.collator.name
 
     @property
-    def is_trls_own(self) -> bool:
-        return sft.is_trls_own(type(sft.bare_collator(self.collator)))
+    def watched(self) -> bool:
+        return self.collator.state is not None
 
-    @property
-    def needs_removed_columns(self) -> bool:
-        """Whether the batch that failed would work with all of its columns."""
-        inner = sft.bare_collator(self.collator)
-        if inner is self.collator or self.failure is None:
-            return False
-        try:
-            with Snapshot(self.collator).kept():
-                inner([dict(self.rows.item(position)) for position in self.failure[0]])
-        except Exception:
-            return False
-        return True
+    def on(self, rows: Rows, **changes: Any) -> Collation:
+        return replace(self, rows=rows, results={}, failure=None, **changes)
 
     def run(self, positions: Sequence[int]) -> list[Collated]:
         """Neighbours in `positions` share a batch, unless the run has one row in each."""
+        if self.watched:
+            for call in () if self.results else self.seen:
+                self._note(call.rows, call.batch)
+            return list(self.results.values())
         wanted = [int(position) for position in dict.fromkeys(positions) if position not in self.results]
         size = min(self.batch_size, 2)
-        with Snapshot(self.collator).kept():
-            for start in range(0, len(wanted), size):
-                self._collate(wanted[start : start + size])
+        self._collate([wanted[start : start + size] for start in range(0, len(wanted), size)])
         return [self.results[position] for position in dict.fromkeys(positions) if position in self.results]
 
-    def _collate(self, positions: list[int]) -> None:
-        items = [self.rows.item(position) for position in positions]
-        given = [_ids_and_labels(item, self.masks) for item in items]
-        try:
-            batch = self.collator([dict(item) if isinstance(item, Mapping) else item for item in items])
-        except Exception as error:
-            self.failure = self.failure or (positions, error)
-            return
-        if not isinstance(batch, Mapping) or "input_ids" not in batch or batch.get("labels") is None:
-            raise Unavailable("the collator's batches have no input_ids with labels")
-        ids, labels, attention = (plain(batch.get(key)) for key in ("input_ids", "labels", "attention_mask"))
-        if not all(isinstance(line, list) and not isinstance(line[0] if line else 0, list) for line in (*ids, *labels)):
-            raise Unavailable("the collator's batches are not rows of tokens")
-        if len(ids) == len(positions):
-            usable = attention is not None and np.shape(attention) == np.shape(ids)
-            for i, position in enumerate(positions):
-                mask = attention[i] if usable else None
-                self.results[position] = _compare(position, given[i], ids[i], labels[i], mask)
-        elif len(positions) > 1:  # A padding-free batch is one long row.
-            for position in positions:
-                self._collate([position])
-        else:
-            raise Unavailable("the collator makes several rows out of one")
+    def _collate(self, groups: list[list[int]]) -> None:
+        given = [{position: self.rows.item(position) for position in group} for group in groups]
+        for rows, batch in zip(given, self.collator.tried_on([list(rows.values()) for rows in given]), strict=True):
+            if isinstance(batch, Exception):
+                self.failure = self.failure or (list(rows), batch)
+            elif missing := self._note(rows, batch):
+                if len(rows) == 1:
+                    raise Unavailable("the collator makes several rows out of one")
+                self._collate([[position] for position in missing])
+
+    def _note(self, rows: Mapping[int, Any], returned: Any) -> list[int]:
+        """Returns the rows that the batch does not show."""
+        batch = Batch(returned)
+        self.spare_dimension |= batch.spare_dimension
+        whole = {at: {**self.lost_masks(at), **row} if isinstance(row, Mapping) else row for at, row in rows.items()}
+        for collated in batch.against({at: Asked.by(row, self.masks) for at, row in whole.items()}):
+            self.results[collated.position] = collated
+        return [position for position in rows if position not in self.results]
 
 
-def _ids_and_labels(item: Any, masks: Sequence[str]) -> tuple[list[int], list[int], set[int]]:
-    """The row's ids, the labels that it asks for, and where its sequences start."""
-    if not isinstance(item, Mapping) or not isinstance(ids := plain(item.get("input_ids")), list):
-        return [], [], set()
-    labels = plain(item.get("labels"))
-    if not isinstance(labels, list):
-        labels = list(ids)
-        for mask in (plain(item[name]) for name in masks if item.get(name) is not None):
-            labels = [label if keep else IGNORED for label, keep in zip(labels, mask, strict=False)]
-    restarts = [i for i, position in enumerate(plain(item.get("position_ids")) or ()) if position == 0]
-    return list(ids), list(labels), {0, *restarts, *np.cumsum(plain(item.get("seq_lengths")) or []).tolist()}
-
-
-def _compare(
-    position: int,
-    given: tuple[list[int], list[int], set[int]],
-    ids: list[int],
-    labels: list[int],
-    attention: list[int] | None,
-) -> Collated:
-    own_ids, own_labels, starts = given
-    size, spare = len(own_ids), len(ids) - len(own_ids)
-    offset = next((at for at in (0, spare) if size and spare >= 0 and ids[at : at + size] == own_ids), None)
-    if offset is None or len(labels) != len(ids) or len(own_labels) != size:
-        return Collated(position, ids, labels, attention or [1] * len(ids), unchanged=False, unmasked=False)
-    pairs = [pair for i, pair in enumerate(zip(own_labels, labels[offset:], strict=False)) if i not in starts]
-    padding_masked = all(label == IGNORED for label in labels[:offset] + labels[offset + size :])
-    if attention is None:
-        # One more token may be a stop token that the collator appends; more are padding.
-        attention = (
-            [1] * len(ids) if spare == 1 and not padding_masked else [0] * offset + [1] * size + [0] * (spare - offset)
-        )
-    return Collated(
-        position,
-        ids,
-        labels,
-        attention,
-        unchanged=padding_masked and all(own == label for own, label in pairs),
-        unmasked=any(own == IGNORED != label for own, label in pairs),
-    )
+def _outcome(function: Callable[[list[Any]], Any], rows: list[Any]) -> Any:
+    try:
+        return function(rows)
+    except Exception as error:
+        return error

@@ -8,7 +8,8 @@ from typing import Any
 
 from tokguard.evidence import probes
 from tokguard.evidence.checkpoint import Checkpoint
-from tokguard.evidence.flags import live_flags
+from tokguard.evidence.files import ADAPTER
+from tokguard.evidence.flag_tables import live_flags
 from tokguard.evidence.seal import Mismatch, Seal, template_hash
 
 
@@ -32,6 +33,15 @@ class BaseComparison:
         if example := record.other_ids(self._tokenizer, leave_out=changed):
             found.append(Mismatch("the same text gets other ids", example))
         return found
+
+    @property
+    def undoes_training(self) -> bool:
+        """A merged model will not be prompted or stopped as its adapter was trained."""
+        if (seal := self._base.seal) is None or ADAPTER not in self._base.files.names:
+            return False
+        other_eos = seal.special_tokens.get("eos_token") != probes.roles(self._tokenizer).get("eos_token")
+        other_template = seal.template_sha256 not in (None, template_hash(self._tokenizer.chat_template))
+        return other_eos or other_template or any(mismatch.example for mismatch in self.drift)
 
 
 class TokenizerDiff:

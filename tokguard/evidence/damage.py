@@ -23,10 +23,11 @@ from tokguard.evidence.files import (
     Unreadable,
     require_content,
 )
-from tokguard.evidence.flags import token_entries
+from tokguard.evidence.flag_tables import token_entries
 from tokguard.upstream.tokenizer import FLAGS, compile_template
 
 _TRAINER_SPEC = 2
+_NO_TOKENIZER = "save the tokenizer into it; after a merge, run `tokguard fix MERGED --base ADAPTER`"
 _SWITCH = (bool | None, "true or false")
 _TEXT = (str | None, "a string")
 _IDS = (int | list[int] | None, "an id or a list of ids")
@@ -86,7 +87,7 @@ def broken_files(files: Files) -> Iterator[Unreadable]:
 def require_vocabulary(files: Files) -> None:
     """Without one, some classes load all the same and encode every text to nothing."""
     if not files.tokenizer_files:
-        raise Unreadable("the folder", "holds no tokenizer files", "save the tokenizer into it")
+        raise Unreadable("the folder", "holds no tokenizer files", _NO_TOKENIZER)
     if TOKENIZER in files.names:
         return
     from transformers.models.auto.tokenization_auto import tokenizer_class_from_name

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tokguard.evidence.collation import Collated
+from tokguard.evidence.batches import Collated
 from tokguard.evidence.markers import Markers
 from tokguard.evidence.measure import IGNORED
 from tokguard.evidence.preparation import Preparation

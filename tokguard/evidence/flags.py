@@ -10,61 +10,23 @@ from functools import cached_property
 from typing import Any
 
 from tokguard.evidence import Unavailable, probes
-from tokguard.evidence.files import SETTINGS, TOKEN_MAP, Files, Unreadable
+from tokguard.evidence.files import Unreadable
+from tokguard.evidence.flag_tables import STRIPS, FlagTable, flags_of, gained, live_flags, stored_flags, union
 from tokguard.evidence.origin import Origin, source_of
-from tokguard.upstream.tokenizer import FLAGS, added_tokens_at_load, backend, strips_everything
+from tokguard.upstream.tokenizer import added_tokens_at_load, backend, strips_everything
 
-FlagTable = dict[str, frozenset[str]]
-"""The flags that are on, by the token's text."""
-
-STRIPS = frozenset({"lstrip", "rstrip"})
 _MARKED_BY_4_34 = ("<unk>", "<s>", "</s>")
 _OCCURRENCES_NEEDED = 200
-
-
-def live_flags(tokenizer: Any) -> FlagTable:
-    tokens = tokenizer.added_tokens_decoder.values()
-    return {token.content: frozenset(flag for flag in FLAGS if getattr(token, flag)) for token in tokens}
-
-
-def stored_flags(files: Files) -> FlagTable:
-    """The flags that any of the folder's files has on. Which file counts depends on the library that reads them."""
-    added = files.pipeline["added_tokens"].value if "added_tokens" in files.pipeline else []
-    entries = token_entries([added, files.json(SETTINGS), files.json(TOKEN_MAP)])
-    return union(*({entry["content"]: frozenset(f for f in FLAGS if entry.get(f) is True)} for entry in entries))
 
 
 def shipped_tokens(tokenizer: Any) -> set[str]:
     """The added tokens that the tokenizer was loaded with, as opposed to those that the user added."""
     if (loaded := added_tokens_at_load(tokenizer)) is not None:
-        return loaded
+        return set(map(str, loaded.values()))
     try:
         return set(stored_flags(source.files)) if (source := source_of(tokenizer)) else set()
     except Unreadable:
         return set()
-
-
-def token_entries(node: Any) -> Iterator[dict[str, Any]]:
-    """Every serialized added token inside parsed JSON."""
-    if isinstance(node, dict) and isinstance(node.get("content"), str) and node.keys() & set(FLAGS):
-        yield node
-    elif isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from token_entries(child)
-
-
-def union(*tables: FlagTable) -> FlagTable:
-    joined: FlagTable = {}
-    for table in tables:
-        for token, flags in table.items():
-            joined[token] = joined.get(token, frozenset()) | flags
-    return joined
-
-
-def gained(now: FlagTable, reference: FlagTable) -> FlagTable:
-    """The flags that are off in `reference`. On a token that it lacks, only the strip flags count."""
-    extra = {token: on - reference[token] if token in reference else on & STRIPS for token, on in now.items()}
-    return {token: on for token, on in extra.items() if on}
 
 
 @dataclass(frozen=True)
@@ -81,9 +43,12 @@ class Reference:
     """Its tokenizer. A class can set flags that no file records."""
 
     @classmethod
-    def of(cls, origin: Origin | None) -> Reference | None:
+    def of(cls, origin: Origin | None, tokenizer: Any) -> Reference | None:
+        if origin is None:
+            loaded = added_tokens_at_load(tokenizer) if getattr(tokenizer, "name_or_path", None) else None
+            return cls("the tokenizer as it was loaded", flags_of(loaded.values())) if loaded else None
         try:
-            return cls(origin.name, stored_flags(origin.files), lambda: origin.tokenizer) if origin else None
+            return cls(origin.name, stored_flags(origin.files), lambda: origin.tokenizer)
         except Unreadable as error:
             raise Unavailable(f"in the reference, {error}") from error
 

@@ -4,16 +4,56 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from tokguard.evidence.handler_fault import HandlerFault, Kind, type_name
+from tokguard.evidence.handler_fault import HandlerFault, Kind, code_of, type_name
+from tokguard.evidence.table import Positions, Rows
+from tokguard.isolation.code import read_bytecode
+from tokguard.isolation.reach import Reach
 from tokguard.report import ROWS_NAMED
 from tokguard.upstream.formatter import trained_column
 from tokguard.upstream.mapping import tokenizer_got_nothing
 
 Formatter = Callable[[Any], Any]
 Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Formatting:
+    """A formatter's text for a row: from a call if it is free of state, or else from what the host's own calls gave."""
+
+    function: Formatter
+    reach: Reach
+    outputs: Rows | None = None
+    """With the column `text`."""
+
+    @classmethod
+    def of(cls, function: Formatter | None) -> Formatting | None:
+        return None if function is None else cls(function, Reach(function))
+
+    @property
+    def watched(self) -> bool:
+        return self.reach.state is not None
+
+    @cached_property
+    def constants(self) -> set[str]:
+        """The strings in its code."""
+        code = code_of(self.function)
+        return read_bytecode(code).texts if code else set()
+
+    def text_of(self, row: Row) -> str:
+        """Empty where it fails, which the handler rules report. Not for one that is watched."""
+        assert not self.watched
+        text, _ = _outcome(self.function, row)
+        return text if isinstance(text, str) else ""
+
+    def seen(self, positions: Positions) -> dict[int, str]:
+        if self.outputs is None:
+            return {}
+        known = positions[[self.outputs.has(position) for position in positions.tolist()]]
+        return {position: row["text"] or "" for position, row in self.outputs.each(["text"], known)}
 
 
 def formatter_faults(formatter: Formatter, rows: Iterable[tuple[int, Row]]) -> list[HandlerFault]:
@@ -29,7 +69,7 @@ def formatter_faults(formatter: Formatter, rows: Iterable[tuple[int, Row]]) -> l
             first.setdefault(key, fault)
             positions.setdefault(key, []).append(position)
             failing += [row] * (len(failing) < ROWS_NAMED)
-    if first and sum(map(len, positions.values())) == total and _formats_batches(formatter, failing):
+    if first and sum(map(len, positions.values())) == total and formats_batches(formatter, failing):
         fault = max(first.values(), key=lambda fault: fault.error is not None)
         return [replace(fault, kind="fails-on-rows", rows=sorted(p for part in positions.values() for p in part))]
     return [replace(fault, rows=positions[key], count=len(positions[key]), total=total) for key, fault in first.items()]
@@ -59,7 +99,10 @@ def _says_the_same(row: Row, column: str, text: str, tokenizer: Any) -> bool:
 
 
 def _fault(formatter: Formatter, row: Row) -> HandlerFault | None:
-    text, error = _outcome(formatter, copy.deepcopy(dict(row)))
+    return fault_of_call(formatter, *_outcome(formatter, copy.deepcopy(dict(row))))
+
+
+def fault_of_call(formatter: Formatter, text: Any, error: Exception | None) -> HandlerFault | None:
     if error:
         kind: Kind = "empty-batch" if tokenizer_got_nothing(error) else "raises"
         return HandlerFault(kind, formatter, found=type(error).__name__, error=error, formatter=True)
@@ -71,7 +114,7 @@ def _fault(formatter: Formatter, row: Row) -> HandlerFault | None:
     return HandlerFault(kind, formatter, found=type_name(text), sample=text, formatter=True)
 
 
-def _formats_batches(formatter: Formatter, rows: Sequence[Row]) -> bool:
+def formats_batches(formatter: Formatter, rows: Sequence[Row]) -> bool:
     """It gives a text for each row of a batch. The first row comes twice, as `[text]` would pass on a batch of one."""
     rows = [rows[0], *rows]
     texts, _ = _outcome(formatter, {name: [copy.deepcopy(row.get(name)) for row in rows] for name in rows[0]})

@@ -7,12 +7,14 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tokguard.evidence.handler_fault import innermost
-from tokguard.evidence.handler_state import Snapshot
+from tokguard.isolation.copies import Copies
+from tokguard.isolation.reach import Reach
 from tokguard.upstream.mapping import is_lazy, is_table, map_input, touched
 
 Cells = dict[str, list[Any]]
@@ -99,9 +101,10 @@ class Handler:
     split: tuple[str, ...] = ()
     """The name of the split, if the function takes it."""
 
-    def state(self) -> Snapshot:
-        package = (getattr(innermost(self.function), "__module__", None) or "").partition(".")[0]
-        return Snapshot(self.function, dict(self.fn_kwargs), package=package)
+    @property
+    def bound(self) -> Any:
+        """The function with its `fn_kwargs`."""
+        return partial(self.function, **self.fn_kwargs)
 
     def call(self, rows: Rows, batched: bool, given: Any = None) -> Call:
         given = rows.given(batched) if given is None else given
@@ -117,6 +120,33 @@ class Handler:
         except Exception as error:
             return Call(self, rows, batched, given, error=error)
         return Call(self, rows, batched, given, output)
+
+
+class ExtraCalls:
+    """Calls of a handler that `map` did not ask for. One that has state gets them on a copy of that state."""
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler, self._reach = handler, Reach(handler.bound)
+        package = (getattr(innermost(handler.function), "__module__", None) or "").partition(".")[0]
+        self._copies = Copies((handler.function, dict(handler.fn_kwargs)), package)
+        self.harmless = self._reach.state is None or self._copies.possible
+        """Otherwise they reach the handler itself, which only a `map` that has failed allows."""
+        self.names_a_device = self._copies.names_a_device
+
+    @contextmanager
+    def handler(self) -> Iterator[Handler]:
+        """In the state that it had when this was made."""
+        if self._reach.state is None or not self._copies.possible:
+            with self._reach.run_ahead(), self._copies.tried():
+                yield self._handler
+            return
+        with self._copies.tried():
+            function, keywords = self._copies.fresh()
+            yield replace(self._handler, function=function, fn_kwargs=keywords)
+
+    def call(self, rows: Rows, batched: bool, given: Any = None) -> Call:
+        with self.handler() as handler:
+            return handler.call(rows, batched, given)
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from tokguard.evidence.handler_calls import Call, Rows, as_cells
+from tokguard.evidence.handler_calls import Call, ExtraCalls, Rows, as_cells
 from tokguard.evidence.handler_fault import HandlerFault, Kind, RowOutputError, innermost, type_name
 from tokguard.evidence.handler_marks import Mark, batch_marks, row_marks, same
-from tokguard.evidence.handler_state import Snapshot
+from tokguard.evidence.hits import column_named, is_plain_name
 from tokguard.report import ROWS_NAMED
 from tokguard.upstream.mapping import is_column, is_lazy, is_table, tokenizer_got_nothing
 
@@ -36,6 +36,10 @@ class Diagnosis:
     call: Call
     probing: bool = True
     """Whether a call that did not fail may be followed by more calls."""
+    extra: ExtraCalls | None = None
+    """By default, they start from the handler's present state."""
+    failed: bool = False
+    """`map` has raised, so there is no run left to harm."""
 
     def fault(self) -> HandlerFault | None:
         call = self.call
@@ -48,20 +52,20 @@ class Diagnosis:
         if not call.batched:
             return self.marked() if self.probing else None
         if column := _not_a_column(call):
-            kind: Kind = "one-value-for-batch" if self._works_on_rows() else "not-a-column"
+            kind: Kind = "one-value-for-batch" if self._may_call and self._works_on_rows() else "not-a-column"
             return self._fault(
                 kind, column=column, found=type_name(call.returned[column]), sample=call.returned[column]
             )
         marked, lengths = self.marked(), call.lengths
         if len(set(lengths.values())) > 1 and not (marked and marked.certain):
-            found = ", ".join(f"{length:,} for {name!r}" for name, length in lengths.items())
+            found = ", ".join(f"{length:,} for {column_named(name)}" for name, length in lengths.items())
             return (self.printed_column() if self.probing else None) or self._fault("uneven-columns", found=found)
         return marked
 
     def printed_column(self) -> HandlerFault | None:
         """The output depends on a column's printed form, even if it was tokenized or changed afterwards."""
-        rows, handler = self.call.rows[:SAMPLE_ROWS], self.call.handler
-        if not self.call.batched or not self._state.complete:
+        rows = self.call.rows[:SAMPLE_ROWS]
+        if not self.call.batched or not self._extra.harmless:
             return None
         given = rows.given(batched=True)
         if not isinstance(given, MutableMapping):
@@ -69,8 +73,7 @@ class Diagnosis:
         names = [name for name, cells in rows.cells.items() if cells and isinstance(cells[0], str | list | dict)]
         disguised = {name: _Disguised(given[name]) for name in names if isinstance(given[name], list)}
         given.update(disguised)
-        with self._state.kept():
-            other = handler.call(rows, True, given)
+        other = self._extra.call(rows, True, given)
         printed = [name for name, column in disguised.items() if column.printed]
         if not printed or other.error:
             return None
@@ -97,7 +100,7 @@ class Diagnosis:
         culprits = list(islice(self._culprits(call.rows, type(error)), ROWS_NAMED))
         nulls = [name for name, cells in culprits[0].cells.items() if cells[0] is None] if culprits else []
         positions = [rows.positions[0] for rows in culprits] or call.rows.positions
-        column = nulls[0] if len(nulls) == 1 and "None" in str(error) else ""
+        column = nulls[0] if len(nulls) == 1 and "None" in str(error) and is_plain_name(nulls[0]) else ""
         return HandlerFault("raises", call.handler.function, positions, column=column, error=error)
 
     def _culprits(self, rows: Rows, kind: type[BaseException]) -> Iterator[Rows]:
@@ -115,7 +118,7 @@ class Diagnosis:
         """The output shows that the handler took its input for the other form."""
         for mark in self._marks(self.call):
             if mark.proof:
-                if not self.probing or not self._state.complete:
+                if not self.probing or not self._extra.harmless:
                     continue
                 other = self._probe(self.call.rows[:1], batched=not self.call.batched)
                 if other.error or not mark.proof(other.returned):
@@ -148,12 +151,15 @@ class Diagnosis:
         return _gives_columns(batch) and bool(batch.returned) and not any(self._marks(batch))
 
     def _probe(self, rows: Rows, *, batched: bool) -> Call:
-        with self._state.kept():
-            return self.call.handler.call(rows, batched)
+        return self._extra.call(rows, batched)
+
+    @property
+    def _may_call(self) -> bool:
+        return self.failed or self._extra.harmless
 
     @cached_property
-    def _state(self) -> Snapshot:
-        return self.call.handler.state()
+    def _extra(self) -> ExtraCalls:
+        return self.extra or ExtraCalls(self.call.handler)
 
     def _fault(self, kind: Kind, **facts: Any) -> HandlerFault:
         return HandlerFault(kind, self.call.handler.function, self.call.rows.positions, **facts)

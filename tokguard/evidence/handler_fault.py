@@ -8,9 +8,10 @@ import linecache
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, Literal
 
-from tokguard.evidence.handler_state import is_library
+from tokguard.isolation.code import is_library
 
 Kind = Literal[
     # a row handler on batches
@@ -65,8 +66,7 @@ class HandlerFault:
     @property
     def line(self) -> str | None:
         """Where the user's code raised, or else where the handler is defined."""
-        function = innermost(self.handler)
-        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+        code = code_of(self.handler)
         trace = traceback.walk_tb(self.error.__traceback__) if self.error else ()
         raised = [(frame.f_code.co_filename, number) for frame, number in trace]
         defined = [(code.co_filename, code.co_firstlineno)] if code else []
@@ -101,6 +101,16 @@ def innermost(handler: Any) -> Any:
     """The user's function inside decorators, partials and `per_row`."""
     handler = inspect.unwrap(handler)
     return innermost(handler.func) if isinstance(handler, functools.partial) else handler
+
+
+def code_of(handler: Any) -> CodeType | None:
+    function = innermost(handler)
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+
+
+def raised_in(handler: Any, error: BaseException) -> bool:
+    code = code_of(handler)
+    return any(frame.f_code is code for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def type_name(value: object) -> str:

@@ -7,10 +7,9 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from tokguard.evidence.handler_calls import Call, DatasetRows, Plan
+from tokguard.evidence.handler_calls import Call, DatasetRows, ExtraCalls, Plan
 from tokguard.evidence.handler_diagnosis import CALLS_PROBED, SAMPLE_ROWS, ColumnKinds, Diagnosis
 from tokguard.evidence.handler_fault import HandlerFault
-from tokguard.evidence.handler_state import Snapshot
 from tokguard.upstream.mapping import failed_in_handler, failed_on_rows, failed_rows, failed_to_store, is_unchanged
 
 # `map` raises on these by itself, so it has the last word: the trial's calls come out of order and out of the workers.
@@ -23,14 +22,14 @@ class Trial:
         self._may_call = self._keeps_count = False
 
     @cached_property
-    def _state(self) -> Snapshot:
-        return self._handler.state()
+    def _extra(self) -> ExtraCalls:
+        return ExtraCalls(self._handler)
 
     def before(self) -> Iterator[HandlerFault]:
         """Try the first rows of a few calls. What looks wrong is tried again on the whole batch."""
         # A GPU that this process has touched cannot be used in the workers that are forked from it.
-        picks_gpu = self._plan.workers > 0 and (self._handler.with_rank or self._state.names_a_device)
-        self._may_call = self._state.complete and not picks_gpu
+        picks_gpu = self._plan.workers > 0 and (self._handler.with_rank or self._extra.names_a_device)
+        self._may_call = self._extra.harmless and not picks_gpu
         if not self._may_call:
             return
         self._keeps_count = True
@@ -40,7 +39,7 @@ class Trial:
                 call, fault = self._try(rows)
             if not fault and call.batched:
                 self._keeps_count &= set(call.lengths.values()) == {len(call.rows.positions)}
-                fault = None if index else Diagnosis(call).printed_column()
+                fault = None if index else Diagnosis(call, extra=self._extra).printed_column()
             if fault and fault.kind not in _LEFT_TO_MAP:
                 yield fault
                 return
@@ -55,7 +54,10 @@ class Trial:
         # A call that returns None loses its rows, and one that prints its batch keeps a single row.
         whole_batches = self._keeps_count and lost > 0 and (lost % step == 0 or lost % (step - 1) == 0)
         if is_unchanged(result, self._plan.dataset) or (whole_batches if self._handler.batched else lost):
-            yield from self._replay(None)
+            if self._extra.harmless:
+                yield from self._replay(None)
+            else:
+                yield HandlerFault("returns-nothing", self._handler.function)
         elif self._may_call and self._keeps_count and lost > 0:
             yield from self._replay(None, calls=1)
         elif not self._may_call and len(result):
@@ -69,7 +71,7 @@ class Trial:
         if positions := failed_rows(error):
             rows = self._plan.rows(range(positions[0], positions[-1] + 1))
             call = Call(self._handler, rows, self._handler.batched, rows.given(self._handler.batched), error=error)
-            yield from filter(None, [Diagnosis(call).fault()])
+            yield from filter(None, [Diagnosis(call, extra=self._extra, failed=True).fault()])
         elif failed_on_rows(error):
             faults = list(self._replay(error))
             yield from faults
@@ -87,20 +89,19 @@ class Trial:
                 yield rows[start : start + starts.step]
 
     def _try(self, rows: DatasetRows) -> tuple[Call, HandlerFault | None]:
-        with self._state.kept():
-            call = self._handler.call(rows, self._handler.batched)
-        return call, Diagnosis(call).fault()
+        call = self._extra.call(rows, self._handler.batched)
+        return call, Diagnosis(call, extra=self._extra).fault()
 
     def _replay(self, error: Exception | None, calls: int | None = None) -> list[HandlerFault]:
         """Make the calls of `map` again, from the state that it began with, up to the first error."""
         faults: list[HandlerFault] = []
         kinds = ColumnKinds() if error and failed_to_store(error) else None
-        with self._handler.state().kept():
-            for rows, starts in islice(self._plan.shards(), calls):
-                self._state.restore()
+        for rows, starts in islice(self._plan.shards(), calls):
+            with self._extra.handler() as handler:
                 for start in starts[:calls]:
-                    call = self._handler.call(rows[start : start + starts.step], self._handler.batched)
-                    fault = Diagnosis(call, probing=start < CALLS_PROBED * starts.step).fault()
+                    call = handler.call(rows[start : start + starts.step], handler.batched)
+                    early = start < CALLS_PROBED * starts.step
+                    fault = Diagnosis(call, probing=early, extra=self._extra, failed=error is not None).fault()
                     if not fault and kinds and error:
                         fault = kinds.odd(call, error)
                     if fault:

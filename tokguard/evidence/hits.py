@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from tokguard.evidence.table import Positions
 from tokguard.report import ROWS_NAMED
 
 _Key = TypeVar("_Key", bound=Hashable)
+_PLAIN_NAME = re.compile(r"[A-Za-z_]{1,40}[0-9]{0,4}|Unnamed: [0-9]+|__index_level_[0-9]__")
 NO_ROWS: Positions = np.zeros(0, dtype=np.int64)
 
 
@@ -28,6 +30,11 @@ class Hits:
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    @property
+    def are_all(self) -> bool:
+        """All of several rows."""
+        return len(self) >= max(self.total, 2)
 
     def problem(self, message: str, *, help: str, **more: Any) -> Problem:
         rows = self.positions[:ROWS_NAMED].tolist() if self.numbered else []
@@ -68,3 +75,12 @@ class Marks(Generic[_Key]):
 def clipped(value: object, width: int = 100) -> str:
     text = value if isinstance(value, str) else repr(value)
     return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def is_plain_name(column: object) -> bool:
+    """Whether a column's name may go into a message. In a CSV file without a header, it is the text of a row."""
+    return isinstance(column, str) and _PLAIN_NAME.fullmatch(column) is not None
+
+
+def column_named(name: str) -> str:
+    return repr(name) if is_plain_name(name) else "another column"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import pairwise
 
-from tokguard.evidence.handler_state import Snapshot
 from tokguard.evidence.template import Template
+from tokguard.isolation.traces import without_trace
 from tokguard.upstream.tokenizer import added_tokens
 
 ABSENT = -1
@@ -17,7 +17,7 @@ class Markers:
         self.tokenizer = tokenizer = template.tokenizer
         self.bos, self.eos, self.pad, self.unk = (self._id(f"{name}_token") for name in ("bos", "eos", "pad", "unk"))
         self.added = {index: token.content for index, token in added_tokens(tokenizer).items()}
-        with Snapshot(tokenizer).kept():
+        with without_trace(tokenizer):
             terminator = template.terminator
             prompt, ending = self._encode(template.prompt or ""), self._encode(template.after_answer)
             exchange, call_ending = self._encode(template.exchange or ""), self._encode(template.after_tool_call)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +13,10 @@ from tokguard.evidence.flags import shipped_tokens
 from tokguard.evidence.hits import NO_ROWS, Hits
 from tokguard.evidence.markers import ABSENT, Markers
 from tokguard.evidence.sequences import SequenceScan
-from tokguard.evidence.untrained import Untrained, find_untrained
+from tokguard.evidence.untrained import FrozenLayer, Untrained, find_untrained
+from tokguard.isolation.forward import forward, obstacle_to_calling
 from tokguard.upstream import sft, weights
-from tokguard.upstream.tokenizer import added_tokens
+from tokguard.upstream.tokenizer import added_tokens, media_tokens
 
 
 def stop_ids(source: Any) -> set[int]:
@@ -48,7 +50,7 @@ class Bounds:
     """How many tokens the model has rows for."""
 
     def __init__(self, model: Any, *, known: bool = True) -> None:
-        self.model, self.known = weights.base_model(model), known
+        self.wrapped, self.model, self.known = model, weights.base_model(model), known
 
     @cached_property
     def size(self) -> int:
@@ -89,22 +91,45 @@ class RowsAndBounds:
         )
 
     @property
+    def with_batch_dimension(self) -> Hits:
+        """Rows of the shape (1, tokens), if the collator leaves them so or fails on them."""
+        sequences, collation = self.sequences, self.sequences.collation
+        if not sequences.keeps_batch_dimension or not (sequences.collator_failure or collation.spare_dimension):
+            return sequences.hits(NO_ROWS)
+        rows = sequences.rows
+        return Hits(np.array(rows.spread(rows.total)), rows.total, numbered=sequences.preparation.numbered)
+
+    @property
+    def fails_on_batch_dimension(self) -> bool | None:
+        """Some models fold the dimension away. None where the model cannot be asked."""
+        if self.sequences.collation.failure or self.sequences.collation.collator.is_trls_own:
+            return True
+        if not self.bounds.known or obstacle_to_calling(self.bounds.wrapped):
+            return None
+        ones, padded = [[[1, 1, 1]]] * 2, [[[1, 1, 1]], [[1, 1, 0]]]
+        try:
+            forward(self.bounds.wrapped, input_ids=ones, attention_mask=padded, labels=ones)
+        except Exception:
+            return True
+        return False
+
+    @property
     def extreme(self) -> int:
         measures = self.sequences.measures
         return measures.lowest if measures.lowest < 0 else measures.highest
 
 
 class ModelFacts:
-    """The model against the training set. `no_weights` says why its weights are not the real ones."""
+    """The model against the training set. In place of its `frozen` layers, a text says why they were not read."""
 
-    def __init__(self, model: Any, sequences: SequenceScan, bounds: Bounds, no_weights: str | None = None) -> None:
-        self.model, self.sequences, self.bounds, self.no_weights = model, sequences, bounds, no_weights
+    def __init__(self, sequences: SequenceScan, bounds: Bounds, frozen: Sequence[FrozenLayer] | str) -> None:
+        self.model, self.sequences, self.bounds, self._frozen = bounds.wrapped, sequences, bounds, frozen
         self.markers: Markers = sequences.markers
 
     @cached_property
     def specials_beyond(self) -> list[str]:
         """Those that the run uses or that the user added. Some models ship a spare one without a row."""
-        markers, shipped = self.markers, shipped_tokens(self.markers.tokenizer)
+        markers, shipped = self.markers, shipped_tokens(self.markers.tokenizer) | media_tokens(self.markers.tokenizer)
         used = (markers.bos, markers.eos, markers.pad, markers.terminator)
         return [
             token.content
@@ -115,9 +140,9 @@ class ModelFacts:
 
     @cached_property
     def untrained(self) -> tuple[list[Untrained], Unavailable | None]:
-        if self.no_weights:
-            raise Unavailable(self.no_weights)
-        return find_untrained(self.model, self.sequences)
+        if isinstance(self._frozen, str):
+            raise Unavailable(self._frozen)
+        return find_untrained(self.model, self._frozen, self.sequences)
 
     @property
     def embedding_names(self) -> list[str]:

@@ -1,20 +1,25 @@
-"""What stands between tokenized rows and the loss: truncation, dropping, packing and the collator."""
+"""What stands between tokenized rows and the loss: truncation, dropping, packing and the collator.
+
+TRL's releases differ in which of these they do, and where. So each is read from the rows, and not from the settings.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from tokguard.evidence.collation import Collation
+from tokguard.evidence import Unavailable
+from tokguard.evidence.batches import Batch
+from tokguard.evidence.collation import Collation, Collator, SeenBatch
 from tokguard.evidence.hits import NO_ROWS
 from tokguard.evidence.measure import IGNORED, Cut
-from tokguard.evidence.table import Positions, Rows, StoredRows, rows_of
+from tokguard.evidence.sieve import lengths_of
+from tokguard.evidence.table import Positions, Row, Rows, StoredRows, plain
 from tokguard.upstream import sft, storage
-
-Collator = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,24 +44,37 @@ class Preparation:
 
     def on(self, rows: Rows, **changes: Any) -> Preparation:
         """The same for other rows that go to the collator as they are."""
-        collation = replace(self.collation, rows=rows, results={}, failure=None)
-        return replace(self, rows=rows, collation=collation, **changes)
+        return replace(self, rows=rows, collation=self.collation.on(rows), **changes)
+
+    def having_seen(self, batches: Sequence[SeenBatch]) -> Preparation | None:
+        """With the run's own calls of a watched collator. None if those were not made on these rows."""
+        rows, known = self.collation.rows, []
+        for call in batches:
+            if all(rows.has(at) and _same_ids(rows.item(at), row) for at, row in call.rows.items()):
+                known.append(call)
+        return replace(self, collation=self.collation.on(rows, seen=known)) if known else None
 
 
 def observed(whole: Any, final: Any, args: Any, packing: bool, collator: Collator) -> Preparation:
     """For a dataset that was seen both before and after TRL truncated or packed it."""
     rows = StoredRows(whole)
     start = replace(_unchanged(rows, args, collator), max_length=args.max_length, sees_dropped=True)
+    lost = [] if "labels" in final.column_names else [name for name in start.masks if name not in final.column_names]
     if packing:
-        packed = start.on(StoredRows(final)).collation
+        packed = start.collation.on(StoredRows(final))
         labelled = {"labels", *start.masks} & set(final.column_names)
-        cut = Cut() if sft.splits_rows(args) else Cut(args.max_length)
+        splits = not sft.cuts_when_packing(args) or _lengths(packed.rows)[1].sum() == _lengths(rows)[1].sum()
+        cut = Cut() if splits else Cut(args.max_length)
         return replace(start, collation=packed, packed=True, cut=cut, masks_lost=not labelled)
-    if args.max_length is None:
-        return start
-    cut = Cut(args.max_length, keep_end=sft.keeps_end(args))
-    truncated = start.on(StoredRows(storage.as_stored(final))).collation
-    return replace(start, collation=truncated, cut=cut, dropped=_missing(final))
+    places, kept = storage.places_in(final, whole)
+    collation = start.collation.on(StoredRows(kept), places=places)
+    cut = _cut(rows, collation, args)
+
+    def lost_masks(position: int) -> Row:
+        return {name: cut.applied_to(mask) for name, mask in rows.row(position, lost).items()} if lost else {}
+
+    collation = replace(collation, lost_masks=lost_masks)
+    return replace(start, collation=collation, cut=cut, masks_lost=bool(lost), dropped=_missing(places, len(whole)))
 
 
 def inferred(rows: Rows, args: Any, packing: bool, collator: Collator) -> Preparation:
@@ -67,14 +85,17 @@ def inferred(rows: Rows, args: Any, packing: bool, collator: Collator) -> Prepar
         return replace(start, packed=packed, max_length=sft.host_max_length(args))
     start = replace(start, max_length=args.max_length)
     if packing:
-        return replace(start, packed=True, numbered=False, pieces=sft.splits_rows(args))
+        return replace(start, packed=True, numbered=False, pieces=not sft.cuts_when_packing(args))
+    start = replace(start, cut=_cut(rows, start.collation, args))
     if not isinstance(rows, StoredRows) or args.max_length is None:
         return replace(start, numbered=isinstance(rows, StoredRows) and not getattr(args, "shuffle_dataset", False))
     # TRL's truncation stores the rows in the user's order. Its filter and its shuffle only hide and reorder them.
-    stored, dropped = rows_of(storage.as_stored(rows.dataset)), _missing(rows.dataset)
+    stored, places = StoredRows(storage.as_stored(rows.dataset)), storage.stored_positions(rows.dataset)
+    dropped = _missing(places, stored.total)
     labels = (stored.item(at).get("labels", [0]) for at in dropped[:: len(dropped) // 16 + 1])
-    if stored.total - len(dropped) == rows.total and all(set(row) <= {IGNORED} for row in labels):
-        return start.on(stored, dropped=dropped, sees_dropped=True)
+    if stored.total - len(dropped) == rows.total and all(set(plain(row)) <= {IGNORED} for row in labels):
+        collation = start.collation.on(stored, places=places)
+        return replace(start, rows=stored, collation=collation, dropped=dropped, sees_dropped=True)
     return start
 
 
@@ -86,10 +107,42 @@ def _unchanged(rows: Rows, args: Any, collator: Collator) -> Preparation:
     return Preparation(rows, collation, masks, masking_asked_by=asked[0] if asked else None)
 
 
-def _missing(dataset: Any) -> Positions:
-    stored = storage.stored_positions(dataset)
-    if stored is None:
+def _cut(rows: Rows, collation: Collation, args: Any) -> Cut:
+    """What becomes of the longest row, in the prepared dataset or else in a batch."""
+    positions, lengths = _lengths(rows) if args.max_length else (NO_ROWS, NO_ROWS)
+    if not len(lengths) or lengths.max() <= args.max_length:
+        return Cut()
+    position = int(positions[np.argmax(lengths)])
+    item = collation.rows.item(position)
+    whole, left = rows.row(position, ["input_ids"])["input_ids"], plain(item["input_ids"])
+    if len(left) == len(whole) and not collation.watched:
+        with suppress(Unavailable, IndexError):
+            left = Batch(*collation.collator.tried_on([[item]])).lines[0].ids
+    limit = args.max_length
+    return next((cut for cut in (Cut(limit), Cut(limit, keep_end=True)) if _shows(cut, whole, left, args)), Cut())
+
+
+def _shows(cut: Cut, whole: list[int], left: list[int], args: Any) -> bool:
+    """A row whose two ends are alike fits either cut, so there the setting decides."""
+    ends_alike = whole[: cut.limit] == whole[-(cut.limit or 0) :]
+    fits = left[: cut.limit] == cut.applied_to(whole) and left[: len(whole)] != whole
+    return fits and (not ends_alike or cut.keep_end == sft.keeps_end(args))
+
+
+def _lengths(rows: Rows) -> tuple[Positions, Positions]:
+    """The positions of the rows, and their lengths."""
+    batches = rows.batches(["input_ids"]) if "input_ids" in rows.columns else ()
+    parts = [(NO_ROWS, NO_ROWS), *((positions, lengths_of(batch.column(0))) for batch, positions in batches)]
+    return np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
+
+
+def _missing(places: Positions | None, total: int) -> Positions:
+    if places is None:
         return NO_ROWS
-    hidden = np.ones(dataset.data.num_rows, dtype=bool)
-    hidden[stored] = False
+    hidden = np.ones(total, dtype=bool)
+    hidden[places] = False
     return np.flatnonzero(hidden)
+
+
+def _same_ids(one: Any, other: Row) -> bool:
+    return isinstance(one, Mapping) and plain(one.get("input_ids")) == other.get("input_ids")

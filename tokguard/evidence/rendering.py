@@ -32,10 +32,10 @@ class _Piece:
     excused_if_cut_at: int | None = None
 
 
-def render_faults(template: Template, messages: list[Message], row: Row) -> dict[Fault, str]:
+def render_faults(template: Template, messages: list[Message], row: Row, *, stored: bool) -> dict[Fault, str]:
     """What the template does wrong with these messages, each with an excerpt."""
     try:
-        return dict(_Rendering(template, messages, row).faults())
+        return dict(_Rendering(template, messages, row, stored).faults())
     except _Refused as refusal:
         odd = [role for message in messages if (role := message["role"]) not in STANDARD and meant_role(role)]
         faults = {_role_fault(role): role for role in odd}
@@ -49,15 +49,15 @@ class _Refused(Exception):
 
 
 class _Rendering:
-    def __init__(self, template: Template, messages: list[Message], row: Row) -> None:
-        self.template, self.messages, self.row = template, messages, row
+    def __init__(self, template: Template, messages: list[Message], row: Row, stored: bool) -> None:
+        self.template, self.messages, self.row, self.stored = template, messages, row, stored
         self.pieces: list[_Piece] = []
         self.tags = 0
         self.text = self.render(messages)
 
     def render(self, messages: list[Message]) -> str:
         try:
-            given = sft.as_rendered(copy.deepcopy(messages), processor=self.template.has_processor)
+            given = sft.as_rendered(copy.deepcopy(messages), processor=self.template.has_processor, stored=self.stored)
             return self.template.render(given, **sft.render_options(self.row))
         except Exception as error:  # A template may raise anything.
             raise _Refused(f"{type(error).__name__}: {error}") from error

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+import copy
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tokguard.evidence import Unavailable
-from tokguard.evidence.handler_state import Snapshot
-from tokguard.evidence.hits import NO_ROWS, Hits, Marks, clipped
+from tokguard.evidence.formatter import Formatting
+from tokguard.evidence.hits import NO_ROWS, Hits, Marks, clipped, is_plain_name
 from tokguard.evidence.inspection import OPTION_COLUMNS, Fault, Inspector, Shape, texts
 from tokguard.evidence.layout import TELLING_COLUMNS, Layout, find_layout, misnamed
 from tokguard.evidence.rendering import render_faults
@@ -20,7 +21,6 @@ from tokguard.evidence.table import Positions, Row, Rows, StoredRows, is_list
 from tokguard.evidence.template import Template
 
 RENDERED_SAMPLE = 16
-Formatter = Callable[[Row], Any]
 
 
 class RowScan:
@@ -32,11 +32,11 @@ class RowScan:
         template: Template | None,
         *,
         text_field: str = "text",
-        formatter: Formatter | None = None,
+        formatter: Formatting | None = None,
         layout: Layout | None = None,
     ) -> None:
         self.rows, self.template, self.text_field, self.formatter = rows, template, text_field, formatter
-        self._layout = layout
+        self._layout, self.stored = layout, isinstance(rows, StoredRows)
         self._faults: Marks[Fault] = Marks()
         self._shapes: Marks[Hashable] = Marks()
         self._excerpts: dict[Fault, tuple[int, str]] = {}
@@ -80,9 +80,9 @@ class RowScan:
         options = [name for name in OPTION_COLUMNS if name in self.rows.columns]
         return [*self.layout.columns, *(options if self.layout.kind == "conversation" else ())]
 
-    def on(self, rows: Rows) -> RowScan:
+    def on(self, rows: Rows, formatter: Formatting | None) -> RowScan:
         """The finished scan of more rows of the same dataset."""
-        scan = RowScan(rows, self.template, text_field=self.text_field, formatter=self.formatter, layout=self.layout)
+        scan = RowScan(rows, self.template, text_field=self.text_field, formatter=formatter, layout=self.layout)
         scan.inspector = self.inspector
         scan.run(Share())
         return scan
@@ -92,9 +92,9 @@ class RowScan:
         self._faults, self._shapes = Marks(part[0] for part in parts), Marks(part[1] for part in parts)
         if self.template is not None:
             self._render_shapes()
-        if self.layout.kind == "formatted":
-            with Snapshot(self.formatter).kept():
-                self._format_nulls()
+        if self.formatter and self.layout.kind == "formatted":
+            with self.formatter.reach.run_ahead():
+                self._format_nulls(self.formatter)
 
     def render_every_row(self) -> None:
         """For when TRL has crashed although each shape rendered."""
@@ -116,10 +116,13 @@ class RowScan:
         """Whether a few rows hold `text`, as pre-rendered ones hold the template's markers."""
         if self.layout.kind == "unusable":
             return False
-        if self.layout.kind != "formatted":
-            return any(text in said for said in self.content(np.array(self.rows.spread(4), dtype=np.int64)).values())
-        with Snapshot(self.formatter).kept():
-            return any(text in self._format(self.rows.row(at, self.rows.columns)) for at in self.rows.spread(4))
+        few, formatter = np.array(self.rows.spread(4), dtype=np.int64), self.formatter
+        if self.layout.kind != "formatted" or formatter is None:
+            return any(text in said for said in self.content(few).values())
+        if formatter.watched:
+            return any(text in said for said in formatter.seen(few).values())
+        with formatter.reach.run_ahead():
+            return any(text in formatter.text_of(row) for row in self._copies(few).values())
 
     def content(self, positions: Positions) -> dict[int, str]:
         """What these rows say."""
@@ -128,6 +131,12 @@ class RowScan:
     def gists(self, positions: Positions) -> dict[int, str]:
         """Equal for rows that are duplicates, apart from what tokenizers and templates drop by design."""
         return {position: self.inspector.gist(row) for position, row in self.rows.each(self._read_columns, positions)}
+
+    @property
+    def header_may_be_a_row(self) -> bool:
+        """A CSV file without a header gives its first row as the names of the columns."""
+        info = self.rows.dataset.info if isinstance(self.rows, StoredRows) else None
+        return getattr(info, "builder_name", None) == "csv" or not all(map(is_plain_name, self.rows.columns))
 
     @property
     def renamed_text(self) -> str | None:
@@ -194,13 +203,14 @@ class RowScan:
 
     def _render(self, position: int, row: Row) -> set[Fault]:
         assert self.template is not None
-        faults = render_faults(self.template, self.inspector.messages(row), row)
+        faults = render_faults(self.template, self.inspector.messages(row), row, stored=self.stored)
         for fault, excerpt in faults.items():
             self._excerpts[fault] = min(self._excerpts.get(fault, (position, excerpt)), (position, excerpt))
         return set(faults)
 
-    def _format_nulls(self) -> None:
+    def _format_nulls(self, formatter: Formatting) -> None:
         """An f-string turns a null into the word None without complaint."""
+        printing_none = self._seen_printing_none if formatter.watched else self._printing_none
         for column in self._formatter_columns:
             if isinstance(self.rows, StoredRows):
                 if not self.rows.dataset.data.column(column).null_count:
@@ -209,32 +219,42 @@ class RowScan:
                 nulls = np.concatenate([at[np.array(batch.column(0).is_null())] for batch, at in batches])
             else:
                 nulls = np.array([at for at, row in self.rows.each([column]) if row[column] is None], dtype=np.int64)
-            if self._printing_none(column, nulls[:: len(nulls) // RENDERED_SAMPLE + 1]).size:
-                fault = Fault("bad", f"`{column}` is null, and is formatted as the word None")
-                self._faults.add(fault, self._printing_none(column, nulls))
+            if printing_none(formatter, column, nulls[:: len(nulls) // RENDERED_SAMPLE + 1]):
+                name = f"`{column}`" if is_plain_name(column) else "a column"
+                fault = Fault("bad", f"{name} is null, and is formatted as the word None")
+                self._faults.add(fault, np.array(printing_none(formatter, column, nulls), dtype=np.int64))
 
-    def _printing_none(self, column: str, positions: Positions) -> Positions:
+    def _printing_none(self, formatter: Formatting, column: str, positions: Positions) -> list[int]:
         found = []
         for position, row in self.rows.each(self.rows.columns, positions):
-            without = self._format(row | {column: ""})
-            if without and self._format(row).count("None") > without.count("None"):
+            without, text = (formatter.text_of(copy.deepcopy(given)) for given in (row | {column: ""}, row))
+            if without and text.count("None") > without.count("None"):
                 found.append(position)
-        return np.array(found, dtype=np.int64)
+        return found
 
-    def _format(self, row: Row) -> str:
-        assert self.formatter is not None
-        try:
-            text = self.formatter(row)
-        except Exception:  # The handler rules report it.
-            return ""
-        return text if isinstance(text, str) else ""
+    def _seen_printing_none(self, formatter: Formatting, column: str, positions: Positions) -> list[int]:
+        """The word is in the text more often than the row, the code and the formatter's other texts explain."""
+        if any("None" in constant for constant in formatter.constants):
+            return []
+        others = formatter.seen(np.array(self.rows.spread(RENDERED_SAMPLE), dtype=np.int64))
+        usual = min((text.count("None") for text in others.values()), default=0)
+        texts, found = formatter.seen(positions), []
+        for position, row in self.rows.each(self.rows.columns, positions):
+            said = repr([value for value in row.values() if value is not None])
+            if texts.get(position, "").count("None") > usual + said.count("None"):
+                found.append(position)
+        return found
+
+    def _copies(self, positions: Positions) -> dict[int, Row]:
+        """A formatter may write into its row."""
+        return copy.deepcopy(dict(self.rows.each(self.rows.columns, positions)))
 
     @cached_property
     def _formatter_columns(self) -> list[str]:
         """The columns that the formatter reads, or all of them if that cannot be told."""
         read: set[str] = set()
 
-        class Watched(dict[str, Any]):
+        class Noting(dict[str, Any]):
             def __getitem__(self, key: str) -> Any:
                 read.add(key)
                 return super().__getitem__(key)
@@ -243,9 +263,12 @@ class RowScan:
                 read.add(key)
                 return super().get(key, default)
 
-        with Snapshot(self.formatter).kept():
-            for position in self.rows.spread(4):
-                self._format(Watched(self.rows.row(position, self.rows.columns)))
+        if self.formatter and self.formatter.watched:
+            read = self.formatter.constants
+        elif self.formatter:
+            with self.formatter.reach.run_ahead():
+                for row in self._copies(np.array(self.rows.spread(4), dtype=np.int64)).values():
+                    self.formatter.text_of(Noting(row))
         return [name for name in self.rows.columns if name in read] or self.rows.columns
 
     def _show(self, position: int, fault: Fault) -> str:

@@ -120,5 +120,13 @@ class AdapterStops:
 
 
 @dataclass(frozen=True)
+class SaveFailure:
+    """`save_pretrained` raises. `arguments` are those of the tokenizer that cannot be written."""
+
+    error: Exception
+    arguments: Sequence[str]
+
+
+@dataclass(frozen=True)
 class WriteFailure:
     error: OSError

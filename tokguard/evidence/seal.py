@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tokguard.evidence import probes
 from tokguard.evidence.files import SEAL, Files, Unreadable
-from tokguard.evidence.flags import FlagTable, live_flags
+from tokguard.evidence.flag_tables import FlagTable, live_flags
 from tokguard.evidence.probes import Difference
 from tokguard.evidence.tokenizer import token_id
 from tokguard.upstream.tokenizer import backend

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from tokguard.evidence import Unavailable
-from tokguard.evidence.collation import Collated
+from tokguard.evidence.batches import Collated
+from tokguard.evidence.collation import CollatorFailure
 from tokguard.evidence.excerpts import excerpt, unpadded
 from tokguard.evidence.hits import NO_ROWS, Hits
 from tokguard.evidence.markers import ABSENT, Markers
@@ -20,7 +21,7 @@ from tokguard.evidence.preparation import Preparation
 from tokguard.evidence.rows import RowScan
 from tokguard.evidence.share import Part, Share
 from tokguard.evidence.sieve import lengths_of
-from tokguard.evidence.table import HeldRows, Positions
+from tokguard.evidence.table import HeldRows, Positions, Rows, in_a_batch_of_one
 
 COLLATED_SAMPLE = 256
 OUT_OF_SIGHT = "the rows were prepared out of the guard's sight"
@@ -37,7 +38,9 @@ class SequenceScan:
     def __init__(self, preparation: Preparation, markers: Markers, raw: RowScan | None = None) -> None:
         self.rows, self.markers, self.preparation, self.raw = preparation.rows, markers, preparation, raw
         self.collation = preparation.collation
-        self._columns = [name for name in TOKEN_COLUMNS if name in self.rows.columns]
+        self.keeps_batch_dimension = _keeps_batch_dimension(self.rows)
+        """Then only the collator's batches show the tokens."""
+        self._columns = [name for name in TOKEN_COLUMNS if name in self.rows.columns and not self.keeps_batch_dimension]
         self._measures = Measures()
 
     def run(self, share: Share) -> None:
@@ -52,6 +55,10 @@ class SequenceScan:
     def measures(self) -> Measures:
         """Of all rows; or of a sample, where it is the collator that tokenizes."""
         return self._measures if "input_ids" in self._columns else self._sample or self._measures
+
+    @property
+    def sampled(self) -> bool:
+        return "input_ids" not in self._columns and len(self.collation.results) < self.rows.total
 
     @property
     def total(self) -> int:
@@ -85,7 +92,8 @@ class SequenceScan:
     @cached_property
     def _sample(self) -> Measures | None:
         """The same measures on collated rows, if the collator changes ids or labels. Then the rows cannot tell."""
-        if all(row.unchanged for row in self.collated):
+        # A watched collator was not tried on the suspects, so what it leaves alone says nothing about those.
+        if all(row.unchanged for row in self.collated) and not (self.collation.watched and self.collated):
             return None
         spread = np.array(self.collation.rows.spread(COLLATED_SAMPLE))
         more = spread if self.preparation.packed else self._kept(spread)
@@ -96,6 +104,8 @@ class SequenceScan:
         """The rows that reach the loss with this mark, with the start or the end of the first one."""
         if not self.collated and self.collation.failure and "labels" not in self._columns:
             raise Unavailable("the collator makes the labels, and it fails")
+        if not self.collated and self.collation.watched:
+            return self.hits(NO_ROWS)
         without = np.union1d(without, self.preparation.dropped)
         if not name.startswith("labels-"):  # Whatever a collator makes of such rows is only an effect.
             without = np.union1d(without, self._measures.marks["labels-uneven"])
@@ -149,7 +159,7 @@ class SequenceScan:
         if self.raw and self.raw.layout.kind != "tokens":
             return cut
         rows = measures.per_sequence("row")[measures.per_sequence("length") == self.longest]
-        usual_limit = self.longest >= 32 and (self.longest % 8 == 0 or self.longest % 50 == 0)
+        usual_limit = _is_usual_limit(self.longest)
         stopless = measures.marks["no-stop"]
         # A shorter row without a stop token shows that the token is missing for another reason.
         if self.longest == self.preparation.max_length or (usual_limit and not len(_except(stopless, rows))):
@@ -211,17 +221,21 @@ class SequenceScan:
 
     @property
     def masks_anything(self) -> bool:
-        return len(self.at_the_loss.marks["masked"]) > 0
+        return len(self.at_the_loss.marks["masked"]) > 0 or (self.collation.watched and not self.collated)
 
     @property
-    def collator_failure(self) -> tuple[list[int], Exception] | None:
+    def collator_failure(self) -> CollatorFailure | None:
         try:
             _ = self.at_the_loss
         except Unavailable:  # One batch can fail, and another come without labels.
             if not self.collation.failure:
                 raise
-        failure = self.collation.failure
-        return failure and (failure[0] if self.preparation.numbered and not self.preparation.packed else [], failure[1])
+        if self.collation.failure is None:
+            return None
+        (positions, error), collator = self.collation.failure, self.collation.collator
+        starved = collator.needs_removed_columns([self.collation.rows.item(position) for position in positions])
+        numbered = self.preparation.numbered and not self.preparation.packed
+        return CollatorFailure(collator.name, positions if numbered else [], error, starved)
 
     @property
     def unmasked_by_collator(self) -> Hits:
@@ -232,6 +246,16 @@ class SequenceScan:
 
     def is_cut(self, hits: Hits) -> bool:
         return bool(np.isin(hits.positions[:1], self.measures.marks["cut"]).all())
+
+    def may_be_cut(self, hits: Hits) -> bool:
+        """Whether these rows reach the loss as if a length limit had ended them, wherever that was applied."""
+        own, final = (
+            part.per_sequence("length")[np.isin(part.per_sequence("row"), hits.positions)]
+            for part in (self.measures, self.at_the_loss)
+        )
+        longest = final.max(initial=0)
+        at_a_limit = longest == self.preparation.max_length or _is_usual_limit(longest)
+        return bool((final == longest).all() and (at_a_limit or own.max(initial=0) > longest + 1))
 
     def fills_the_limit(self, hits: Hits) -> bool:
         """Whether any of these rows is as long as max_length."""
@@ -305,6 +329,15 @@ class SequenceScan:
 
     def _kept(self, positions: Positions) -> Positions:
         return _except(positions, self.preparation.dropped)
+
+
+def _keeps_batch_dimension(rows: Rows) -> bool:
+    first = rows.spread(1) if "input_ids" in rows.columns else []
+    return any(in_a_batch_of_one(rows.row(position, ["input_ids"])["input_ids"]) for position in first)
+
+
+def _is_usual_limit(length: int) -> bool:
+    return length >= 32 and (length % 8 == 0 or length % 50 == 0)
 
 
 def _except(positions: Positions, others: Positions) -> Positions:

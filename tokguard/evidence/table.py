@@ -10,14 +10,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokguard.upstream import sft, storage
+from tokguard.upstream import storage
 
 Positions = NDArray[np.int64]
 Row = dict[str, Any]
 
 BATCH_BYTES = 4 << 20
 BATCH_ROWS = 4096
-SAMPLED_ROWS = 1000
 
 
 class StoredRows:
@@ -34,7 +33,7 @@ class StoredRows:
         return 0 <= position < self.total
 
     def spread(self, count: int) -> list[int]:
-        return _spread(self.total, count)
+        return spread(self.total, count)
 
     def item(self, position: int) -> Any:
         """The row as a collator receives it."""
@@ -97,7 +96,7 @@ class HeldRows:
 
     def spread(self, count: int) -> list[int]:
         positions = list(self.rows)
-        return [positions[index] for index in _spread(self.total, count)]
+        return [positions[index] for index in spread(self.total, count)]
 
     def item(self, position: int) -> Any:
         return self.rows[int(position)]
@@ -120,22 +119,13 @@ class HeldRows:
 Rows = StoredRows | HeldRows
 
 
-def rows_of(dataset: Any) -> Rows:
-    """For anything with a length. Rows that are computed on access may be costly, so those are sampled."""
-    if hasattr(dataset, "features") and hasattr(dataset, "data"):
-        transform = storage.transform(dataset)
-        if transform is None or sft.is_trls_own(transform):
-            return StoredRows(dataset)
-    total = len(dataset)
-    positions = range(total) if isinstance(dataset, list | tuple) else _spread(total, SAMPLED_ROWS)
-    sampled = f"{len(positions):,} of {total:,} rows that are computed on access"
-    return HeldRows(
-        {at: dataset[at] for at in positions}, f"all {total:,} rows" if len(positions) == total else sampled
-    )
-
-
 def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def in_a_batch_of_one(value: Any) -> bool:
+    """As a tokenizer returns one text with `return_tensors`."""
+    return isinstance(value, list) and len(value) == 1 and isinstance(value[0], list)
 
 
 def is_list(kind: Any) -> bool:
@@ -146,7 +136,7 @@ def is_text(kind: Any) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
 
-def _spread(total: int, count: int) -> list[int]:
+def spread(total: int, count: int) -> list[int]:
     return np.unique(np.linspace(0, total - 1, min(total, count)).round().astype(int)).tolist()
 
 

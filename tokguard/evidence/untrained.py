@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from tokguard.evidence import Unavailable
-from tokguard.evidence.randomness import same_randomness
 from tokguard.evidence.sequences import SequenceScan
-from tokguard.upstream import weights
+from tokguard.isolation.forward import forward, obstacle_to_calling
+from tokguard.upstream import sharding, weights
 
 LOOKALIKE_COSINE = 0.99
 FEWEST_LOOKALIKES = 3
@@ -28,41 +28,67 @@ class Untrained:
     sign: str
 
 
-def find_untrained(model: Any, sequences: SequenceScan) -> tuple[list[Untrained], Unavailable | None]:
-    """The tokens, and why one side could not be read, if so.
+@dataclass(frozen=True)
+class FrozenLayer:
+    """An embedding or output layer of which training cannot change every row."""
+
+    output: bool
+    trainable: set[int]
+    size: int
+    weight: Any
+    unreadable: str | None
+
+
+def frozen_layers(model: Any) -> list[FrozenLayer]:
+    """Collective where the weights are sharded, so it depends on nothing but the model."""
+    base, found = weights.base_model(model), []
+    if all(weight.requires_grad for weight in model.parameters()) or sharding.holds_placeholders(model):
+        return []
+    for layer, output in ((base.get_output_embeddings(), True), (base.get_input_embeddings(), False)):
+        if layer is None:
+            continue
+        with sharding.gathered(model, layer):
+            if (trainable := weights.trainable_rows(layer)) is not None:
+                weight = sharding.whole(model, layer.weight)
+                size, unreadable = weights.row_count(layer) or 0, weights.unreadable(weight, layer)
+                found.append(FrozenLayer(output, trainable, size, weight, unreadable))
+    return found
+
+
+def find_untrained(
+    model: Any, layers: Sequence[FrozenLayer], sequences: SequenceScan
+) -> tuple[list[Untrained], Unavailable | None]:
+    """The tokens, and why others could not be judged, if so.
 
     Only added tokens are judged: rare words of the vocabulary are no reason to stop a run.
     """
     import torch
 
-    base = weights.base_model(model)
     present = [index for index in sequences.markers.added if sequences.holds(index)]
     found: dict[int, Untrained] = {}
-    probe, unread = _Probe(base, sequences), None
-    for layer, output in ((base.get_output_embeddings(), True), (base.get_input_embeddings(), False)):
-        if layer is None or (trainable := weights.trainable_rows(layer)) is None:
-            continue
+    probe = _Probe(model, sequences)
+    for layer in layers:
         frozen = [
             index
             for index in present
-            if index not in trainable and index not in found and index < (weights.row_count(layer) or 0)
-            if not output or sequences.holds(index, as_target=True)
+            if index not in layer.trainable and index not in found and index < layer.size
+            if not layer.output or sequences.holds(index, as_target=True)
         ]
-        if frozen and (reason := weights.unreadable(layer.weight)):
-            unread = Unavailable(f"the embedding weights are {reason}")
+        if frozen and layer.unreadable:
+            probe.undecided = Unavailable(f"the embedding weights are {layer.unreadable}")
             continue
         with torch.no_grad():
             for index, sign in probe.signs(layer.weight, frozen) if frozen else ():
-                found[index] = Untrained(
-                    index, sequences.holds(index, as_target=True), "write" if output else "read", sign
-                )
-    return list(found.values()), unread
+                target = sequences.holds(index, as_target=True)
+                found[index] = Untrained(index, target, "write" if layer.output else "read", sign)
+    return list(found.values()), probe.undecided
 
 
 class _Probe:
     def __init__(self, model: Any, sequences: SequenceScan) -> None:
-        self.model, self.sequences = model, sequences
+        self.model, self.base, self.sequences = model, weights.base_model(model), sequences
         self.cleared: set[tuple[int, int]] = set()
+        self.undecided: Unavailable | None = None
 
     def signs(self, weight: Any, indices: list[int]) -> Iterator[tuple[int, str]]:
         import torch
@@ -83,7 +109,7 @@ class _Probe:
             nearest = torch.maximum(nearest, cosines.masked_fill(cosines > 0.9999, 0).amax(dim=1))
         mean = total / len(weight)
         usual = (weight[:: len(weight) // _SAMPLED_ROWS + 1].float() - mean).norm(dim=1).median()
-        padding = getattr(self.model.get_input_embeddings(), "padding_idx", None)
+        padding = getattr(self.base.get_input_embeddings(), "padding_idx", None)
         for index, row, group, closest in zip(indices, rows, torch.cat(alike, dim=1), nearest, strict=True):
             if row.norm() < usual / 1000:
                 if index != padding:
@@ -99,37 +125,28 @@ class _Probe:
 
     def _share(self, index: int, group: Any) -> float | None:
         """Its part of its look-alikes' probability, where a row holds it. Trained tokens have look-alikes too."""
-        import torch
-
-        if any(
-            map(weights.unreadable, (part for part in self.model.parameters() if part.is_meta or part.numel() == 0))
-        ):
-            raise Unavailable("a forward pass is needed, and the weights are sharded or on the meta device")
+        name = self.sequences.markers.name(index)
+        if obstacle := obstacle_to_calling(self.model):
+            self.undecided = Unavailable(f"only a forward pass tells whether {name} was trained, and {obstacle}")
+            return None
         for _, ids in self.sequences.each(self.sequences.rows_with(lambda ids: ids == index)[:4]):
             if len(places := np.flatnonzero(ids[1:] == index) + 1):
-                context = torch.tensor(ids[max(places[-1] - CONTEXT, 0) : places[-1]].tolist())
-                logits = self._next_token_logits(context).float()[: len(group)]
+                context = ids[max(places[-1] - CONTEXT, 0) : places[-1]].tolist()
+                try:
+                    logits = forward(self.model, input_ids=[context]).logits[0, -1].float()[: len(group)]
+                except Exception as error:  # A model may need more inputs, or a kernel that takes only whole batches.
+                    self.undecided = Unavailable(f"a forward pass to judge {name} raises {type(error).__name__}")
+                    return None
                 group = group[: len(logits)].to(logits.device)
                 return float((logits[index] - logits[group].logsumexp(0)).exp())
         return None
-
-    def _next_token_logits(self, context: Any) -> Any:
-        modes = [(part, part.training) for part in self.model.modules()]
-        self.model.eval()
-        try:
-            with same_randomness():
-                ids = context[None].to(self.model.get_input_embeddings().weight.device)
-                return self.model(input_ids=ids, use_cache=False).logits[0, -1]
-        finally:
-            for part, training in modes:
-                part.training = training
 
     def _stored_size(self) -> float:
         """The vocabulary size that the model was loaded with."""
         from transformers import PretrainedConfig
 
         try:
-            stored, _ = PretrainedConfig.get_config_dict(self.model.name_or_path, local_files_only=True)
+            stored, _ = PretrainedConfig.get_config_dict(self.base.name_or_path, local_files_only=True)
         except (OSError, ValueError):
             return float("inf")
         return (stored.get("text_config") or stored).get("vocab_size", float("inf"))

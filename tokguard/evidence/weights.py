@@ -10,11 +10,12 @@ from typing import Any
 
 from tokguard.evidence.files import Files, Unreadable, regular_file, require_content
 
-_INDEX = "model.safetensors.index.json"
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _MAX_HEADER = 100_000_000  # The format's own limit.
 _INPUT = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared|backbone\.embeddings)"
-    r"(\.(modules_to_save|base_layer))?(\.default)?\.weight$"
+    r"(\.token_adapter)?(\.(modules_to_save|base_layer))?(\.default)?\.weight$"
 )
 
 
@@ -36,8 +37,10 @@ class Weights:
         found, damage = [], []
         names = {name for name in self._files.names if name.endswith(".safetensors")}
         try:
-            # A copy that leaves out all weights on purpose is not damaged.
-            names |= self._shards() if names else set()
+            if _WHOLE in names:  # Loaders prefer it, so an index and shards beside it are left from an earlier save.
+                names = {name for name in names if not _SHARD.fullmatch(name)}
+            elif names:  # A copy that leaves out all weights on purpose is not damaged.
+                names |= self._shards()
         except Unreadable as error:
             damage.append(error)
         for name in sorted(names):

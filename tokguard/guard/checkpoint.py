@@ -6,6 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from tokguard.config import GuardConfig, as_config
 from tokguard.evidence.checkpoint import Checkpoint, Embeddings, Resave, StopIds
 from tokguard.evidence.comparison import BaseComparison
 from tokguard.evidence.damage import Damage
-from tokguard.evidence.files import SETTINGS, TOKENIZER, Files, Unreadable
+from tokguard.evidence.files import SEAL, SETTINGS, TOKENIZER, Files, Unreadable
 from tokguard.evidence.flags import Flags
 from tokguard.evidence.origin import locate
 from tokguard.evidence.roundtrip import RoundTrip
@@ -74,7 +75,7 @@ def fix_checkpoint(
     def fix(checkpoint: Checkpoint, reference: Checkpoint | None) -> Report:
         return _fix(checkpoint, reference, settings, dry_run=dry_run, force=force)
 
-    return _for_each(Path(path), base, settings, trust_remote_code, fix)
+    return _for_each(Path(path), base, settings, trust_remote_code, fix, writes=settings.repair and not dry_run)
 
 
 def _for_each(
@@ -83,6 +84,8 @@ def _for_each(
     config: GuardConfig,
     trust_remote_code: bool,
     action: Callable[[Checkpoint, Checkpoint | None], Report],
+    *,
+    writes: bool = False,
 ) -> Report:
     name, base = os.fspath(path), base or config.base
     with undisturbed():
@@ -95,9 +98,15 @@ def _for_each(
         reports = {}
         for folder in folders:
             report = reports[name if folder == root else folder.name] = Report()
-            with shielded(report, "checkpoint-unreadable", *rules_on(*_NEED_A_TOKENIZER)):
+            with shielded(report, "checkpoint-unreadable", *rules_on(*_NEED_A_TOKENIZER)), ExitStack() as lock:
+                try:
+                    lock.enter_context(writing.locked(folder) if writes else nullcontext())
+                except OSError as error:
+                    report.findings += judge(config, WriteFailure(error)).findings
+                    continue
                 opened = Checkpoint(Files(folder), name, trust_remote_code=trust_remote_code, base=reference)
-                reports[name if folder == root else folder.name] = action(opened, reference or _implied_base(opened))
+                found = action(opened, reference or _implied_base(opened))
+                reports[name if folder == root else folder.name] = merged([found, code_not_run(opened)])
     return merged([*reports.values(), Report(checked=[name])]) if folders == [root] else _of_a_run(name, reports)
 
 
@@ -109,6 +118,8 @@ def _folders_in(root: Path) -> list[Path]:
     if own.tokenizer_files and not steps:
         return [root]
     saves = [f for f in inner if f not in steps and any(os.path.exists(f / name) for name in (SETTINGS, TOKENIZER))]
+    if own.tokenizer_files:  # axolotl writes its tokenizer there before the run changes it, and loads it from there.
+        saves = [folder for folder in saves if folder.name != "tokenizer" or os.path.exists(folder / SEAL)]
     steps.sort(key=lambda folder: int(folder.name.partition("-")[2]))
     return [*steps, *saves, *[root] * bool(own.tokenizer_files)] or [root]
 
@@ -119,6 +130,15 @@ def open_base(base: Location, trust_remote_code: bool) -> Checkpoint:
         error = opened.damage.serious[0]
         raise Unreadable(f"the base {opened.name}", f"cannot be used: {error}", error.help)
     return opened
+
+
+def code_not_run(checkpoint: Checkpoint) -> Report:
+    if (name := checkpoint.unrun_code) is None:
+        return Report()
+    checked = type(checkpoint.tokenizer).__name__
+    return Report(
+        summary=[f"auto_map names {name}, which was not run: {checked} was checked (see --trust-remote-code)"]
+    )
 
 
 def _implied_base(checkpoint: Checkpoint) -> Checkpoint | None:
@@ -166,7 +186,7 @@ def _fix(checkpoint: Checkpoint, base: Checkpoint | None, config: GuardConfig, *
         repair.run(config.repair_tokens)
         files = repair.result.files
         if not files.edits and not done:
-            return Report(before.findings, before.skipped, summary=["nothing to change"])
+            return replace(before, summary=["nothing to change"])
         done += changes.describe(files)
         report = before if dry_run else with_repairs(before, _judge(repair.result, base, config))
         if not dry_run:
@@ -178,7 +198,7 @@ def _fix(checkpoint: Checkpoint, base: Checkpoint | None, config: GuardConfig, *
     elif (folder / writing.ORIGINALS).is_dir():
         done.append(f"the originals are in {writing.ORIGINALS}/")
     findings = [_with_caution(finding) if finding.rule in repair.change_ids else finding for finding in report.findings]
-    return Report(findings, report.skipped, summary=done)
+    return replace(report, findings=findings, summary=done)
 
 
 def _with_caution(finding: Finding) -> Finding:
@@ -200,5 +220,6 @@ def _of_a_run(name: str, reports: dict[str, Report]) -> Report:
         [entry for report in reports.values() for entry in report.skipped],
         [f"{len(reports)} save{'s' * (len(reports) > 1)} in {name}"],
         [f"{line} ({', '.join(folders)})" for line, folders in lines.items()],
+        all(report.complete for report in reports.values()),
     )
     return merged([combined])

@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tokguard.config import GuardConfig
-from tokguard.evidence.formatter import Formatter, Row, formatter_faults, overruled
-from tokguard.evidence.handler_fault import HandlerFault
-from tokguard.evidence.handler_state import Snapshot
-from tokguard.guard.judge import judge, rules_on, shielded, skip
+from tokguard.evidence.formatter import (
+    Formatter,
+    Formatting,
+    Row,
+    fault_of_call,
+    formats_batches,
+    formatter_faults,
+    overruled,
+)
+from tokguard.evidence.handler_fault import HandlerFault, raised_in
+from tokguard.guard.judge import judge, rules_on, shielded
+from tokguard.isolation.traces import without_trace
 from tokguard.report import Report, merged
 from tokguard.upstream.formatter import retries_on_batches
+from tokguard.upstream.mapping import failed_rows
 
 
 def try_formatter(
-    formatting_func: Formatter,
+    formatter: Formatting,
     rows: Sequence[Row],
     config: GuardConfig,
     *,
@@ -26,50 +37,81 @@ def try_formatter(
     skips_preparation: bool = False,
     tokenizer: Any = None,
 ) -> Report:
-    """Try the formatter on a few raw rows, before TRL calls it.
+    """Try the formatter on a few raw rows. Of one that is watched, judge the texts that it has given for them.
 
     With `tokenizer`, a formatter that only applies the chat template to `messages` is not reported as ignored.
     """
+    function, numbers = formatter.function, positions or range(len(rows))
     if skips_preparation:
-        return _judged([HandlerFault("not-prepared", formatting_func, formatter=True)], config, where)
+        return _judged([HandlerFault("not-prepared", function, formatter=True)], config, where)
     report = Report()
-    with shielded(report, *rules_on(HandlerFault)):
-        state = Snapshot(formatting_func, tokenizer)
-        if not state.complete:
-            # Calling it would use up something that the run needs, so only the columns can tell.
-            ignored = overruled(lambda row: None, rows, text_field, tokenizer)
-            faults = [replace(ignored, handler=formatting_func, certain=False)] if ignored else []
-            reason = "formatting_func holds state that a trial call cannot put back"
-            return merged([_judged(faults, config, where), Report() if ignored else skip(reason, HandlerFault)])
-        with state.kept():
-            ignored = overruled(formatting_func, rows, text_field, tokenizer)
+    with shielded(report, *rules_on(HandlerFault)), formatter.reach.run_ahead(), without_trace(tokenizer):
+        if formatter.watched:
+            texts = formatter.seen(np.array(numbers, dtype=np.int64))
+            given = [(row, texts.get(at)) for at, row in zip(numbers, rows, strict=True)]
+            return _judged(_overruled_as_seen(function, given, text_field, tokenizer), config, where)
+        ignored = overruled(function, rows, text_field, tokenizer)
         if ignored and ignored.column == "input_ids":
             return _judged([ignored], config, where)
-        with state.kept():
-            faults = formatter_faults(formatting_func, zip(positions or range(len(rows)), rows, strict=True))
+        faults = formatter_faults(function, zip(numbers, rows, strict=True))
         faults = [replace(fault, count=None, total=None, certain=not _retried(fault)) for fault in faults]
         return _judged([ignored, *faults] if ignored else faults, config, where)
     return report
 
 
 def find_formatter_failure(
-    formatting_func: Formatter, rows: Iterable[Row], config: GuardConfig, *, where: str | None = None, start: int = 0
+    formatter: Formatting, rows: Iterable[Row], crash: BaseException, config: GuardConfig, *, where: str | None = None
 ) -> tuple[Report, BaseException | None]:
-    """Name the rows on which the formatter raises or returns no string, and give its first exception."""
-    report = Report()
-    with shielded(report, *rules_on(HandlerFault)), Snapshot(formatting_func).kept():
-        faults = formatter_faults(formatting_func, enumerate(rows, start))
-        if start:
-            faults = [replace(fault, count=None, total=None) for fault in faults]
+    """After TRL's `crash`: the rows on which the formatter raises or returns no string, and its first exception."""
+    report, function = Report(), formatter.function
+    with shielded(report, *rules_on(HandlerFault)), formatter.reach.run_ahead():
+        faults = formatter_faults(function, enumerate(rows))
+        if formatter.watched:
+            faults = list(_as_it_first_failed(function, faults, crash))
         return _judged(faults, config, where), next((fault.error for fault in faults if fault.error), None)
     return report, None
 
 
-def check_formatted_row(
-    formatting_func: Formatter, row: Row, position: int, config: GuardConfig, *, where: str | None = None
-) -> tuple[Report, BaseException | None]:
-    """The same for one row of a stream."""
-    return find_formatter_failure(formatting_func, [row], config, where=where, start=position)
+def judge_formatted_row(
+    function: Formatter,
+    row: Row,
+    position: int,
+    outcome: tuple[Any, Exception | None],
+    config: GuardConfig,
+    *,
+    where: str | None = None,
+) -> Report:
+    """For the text or the exception that the host's own call on a row of a stream gave."""
+    report = Report()
+    with shielded(report, *rules_on(HandlerFault)):
+        if fault := fault_of_call(function, *outcome):
+            if position == 0 and formats_batches(function, [row]):  # The run has failed, so it may be called.
+                fault = replace(fault, kind="fails-on-rows")
+            return _judged([replace(fault, rows=[position])], config, where)
+    return report
+
+
+def _overruled_as_seen(
+    function: Formatter, rows: Iterable[tuple[Row, str | None]], text_field: str, tokenizer: Any
+) -> list[HandlerFault]:
+    for row, text in rows:
+        if text is None and "input_ids" not in row:  # TRL does not call it on tokenized rows.
+            continue
+        if fault := overruled(lambda _, text=text: text, [row], text_field, tokenizer):  # type: ignore[misc]
+            # It may have removed the column that would win.
+            return [replace(fault, handler=function, certain="input_ids" in row)]
+    return []
+
+
+def _as_it_first_failed(
+    function: Formatter, again: Sequence[HandlerFault], crash: BaseException
+) -> Iterator[HandlerFault]:
+    """Its state has moved on, so an exception of the second round counts only if the first round had it too."""
+    first = failed_rows(crash) if raised_in(function, crash) and isinstance(crash, Exception) else None
+    if first and not any(fault.kind == "fails-on-rows" for fault in again):
+        yield HandlerFault("raises", function, first, error=crash, formatter=True)
+    else:
+        yield from (fault for fault in again if fault.error is None or isinstance(crash, type(fault.error)))
 
 
 def _retried(fault: HandlerFault) -> bool:

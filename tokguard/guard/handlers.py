@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from tokguard.evidence.handler_diagnosis import CALLS_PROBED, Diagnosis
 from tokguard.evidence.handler_fault import HandlerFault
 from tokguard.evidence.handler_trial import Trial
 from tokguard.guard.judge import enforce, judge, rules_on, shielded
+from tokguard.isolation.reach import Ours
 from tokguard.render.terminal import print_report
 from tokguard.report import Report
 from tokguard.upstream.mapping import is_table
@@ -33,7 +35,7 @@ class Verdicts:
             faults = [fault for fault in find() if fault and fault.kind not in self._told]
         if trouble.skipped and "skipped" not in self._told:
             self._told.add("skipped")
-            print_report(Report(skipped=trouble.skipped, checked=["what could be checked of the handler"]))
+            print_report(replace(trouble, checked=["what could be checked of the handler"]))
         for fault in faults:
             if fault.kind not in self._told:
                 enforce(judge(self._config, fault, where=self._where), self._config, cause=fault.error or error)
@@ -53,12 +55,15 @@ def run_map(plan: Plan, real_map: Callable[[], Any], verdicts: Verdicts) -> Any:
     return result
 
 
-class StreamGuard:
+class StreamGuard(Ours):
     """Stands in for the handler on a stream. It takes the indices last, whether the handler wants them or not."""
 
     def __init__(self, handler: Handler, verdicts: Verdicts) -> None:
         self._handler, self._verdicts = handler, verdicts
         self._calls = 0
+
+    def wrapped(self) -> Iterable[object]:
+        return [self._handler.bound]
 
     @property
     def function(self) -> Callable[..., Any]:

@@ -5,18 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tokguard import catalogue
-from tokguard.catalogue import Problem
+from tokguard.catalogue import Problem, Scale
 from tokguard.config import GuardConfig
-from tokguard.evidence import Unavailable
+from tokguard.evidence import Unavailable, Unchecked
 from tokguard.guard.ranks import launched_first
 from tokguard.render.terminal import print_report
 from tokguard.report import ROWS_NAMED, Finding, GuardError, Report, Severity, Skipped, merged
 
 
-def judge(config: GuardConfig, *evidence: object, where: str | None = None) -> Report:
-    """Run every check that takes one of these pieces of evidence."""
+def judge(config: GuardConfig, *evidence: object, where: str | None = None, enough: int = 0) -> Report:
+    """Run every check that takes one of these pieces of evidence.
+
+    A share of fewer than `enough` rows proves nothing, since more of them are to come.
+    """
     report, by_kind = Report(), {type(item).__name__: item for item in evidence}
     for check in catalogue.checks(*map(type, evidence)):
         if check.rule in config.ignore:
@@ -24,12 +28,17 @@ def judge(config: GuardConfig, *evidence: object, where: str | None = None) -> R
             continue
         with shielded(report, check.rule):
             for problem in check.run(by_kind[check.evidence]):
-                report.findings.append(config._retold(_finding(check.rule, problem, config, where)))
+                if weighed := _weighed(check.rule, problem, enough):
+                    report.findings.append(config._retold(_finding(check.rule, weighed, config, where)))
     return merged([report])
 
 
 def rules_on(*evidence: type) -> list[str]:
     return list(dict.fromkeys(check.rule for check in catalogue.checks(*evidence)))
+
+
+def unchecked(config: GuardConfig, why: Unchecked) -> Report:
+    return replace(judge(config, why), complete=False)
 
 
 def skip(reason: str, *evidence: type) -> Report:
@@ -50,10 +59,18 @@ def shielded(report: Report, *rules: str) -> Iterator[None]:
     except Unavailable as reason:
         report.skipped += [Skipped(name, str(reason)) for name in rules]
     except Exception as error:
-        if os.environ.get("TOKGUARD_DEBUG") == "1":
+        if debugging():
             raise
-        failure = f"tokguard failed with {type(error).__name__}; TOKGUARD_DEBUG=1 shows the traceback"
-        report.skipped += [Skipped(name, failure) for name in rules]
+        report.skipped += [Skipped(name, our_failure(type(error).__name__)) for name in rules]
+        report.complete &= not rules
+
+
+def debugging() -> bool:
+    return os.environ.get("TOKGUARD_DEBUG") == "1"
+
+
+def our_failure(error: str) -> str:
+    return f"tokguard failed with {error}; TOKGUARD_DEBUG=1 shows the traceback"
 
 
 def enforce(report: Report, config: GuardConfig, *, cause: BaseException | None = None) -> None:
@@ -63,6 +80,16 @@ def enforce(report: Report, config: GuardConfig, *, cause: BaseException | None 
         print_report(report)
     if not report.ok and config.on_error == "raise":
         raise GuardError(report) from cause
+
+
+def _weighed(name: str, problem: Problem, enough: int) -> Problem | None:
+    """What can be said of it by now."""
+    scale = catalogue.rules()[name].scale
+    if not problem.total or problem.total >= enough:
+        return problem
+    if problem.few_rows_prove or (problem.few_rows_prove is None and scale in (Scale.ERROR, Scale.WARNING)):
+        return problem
+    return replace(problem, at_most=Severity.WARNING) if scale is Scale.SHARE_WARNING else None
 
 
 def _finding(name: str, problem: Problem, config: GuardConfig, where: str | None) -> Finding:

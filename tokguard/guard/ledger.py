@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tokguard import catalogue
 from tokguard.config import GuardConfig
 from tokguard.guard.ranks import current_share
 from tokguard.render.terminal import console, print_findings, print_verdict
-from tokguard.report import Finding, GuardError, Report, Skipped, merged, problems
+from tokguard.report import Finding, GuardError, Report, merged, problems
 
 
 class Ledger:
@@ -39,7 +38,7 @@ class Ledger:
         stage = merged(share.gather(stage))
         stops = not stage.ok and self.config.on_error == "raise" and (not self.started or crash is not None)
         self.note(stage, quietly=share.rank != 0)
-        if share.rank == 0 and (verdict or stops) and self.report.checked:
+        if share.rank == 0 and (verdict or (stops and self.report.checked)):
             print_verdict(self.report, self.seconds, console())
         if stops:
             raise GuardError(self.report) from crash
@@ -54,11 +53,6 @@ class Ledger:
         if self.started:
             self._late += [finding for finding in problems(part) if finding not in self._late]
 
-    def skip_everything(self, reason: str) -> None:
-        self.note(Report(skipped=[Skipped(name, reason) for name in catalogue.rules()]))
-        if current_share().rank == 0:
-            console().print(f"tokguard: nothing was checked, because {reason}")
-
     def begin_training_set(self) -> None:
         """A run may be checked again, as when a notebook calls `train` after a fix. The earlier verdict then goes."""
         if self._before_training_set is None:
@@ -69,11 +63,13 @@ class Ledger:
         self._printed = set(map(_gist, self.report.findings))
 
     def supersede(self, part: Report) -> None:
-        """Record newer counts of the faults in a stream."""
-        newer = {(finding.rule, finding.message, finding.where) for finding in part.findings}
+        """Record the faults in rows that have passed. Of two counts of a fault, the one among more rows stays."""
+        known = {fault_of(old): old.total or 0 for old in self.report.findings}
+        newer = [new for new in part.findings if (new.total or 0) > known.get(fault_of(new), -1)]
+        replaced = set(map(fault_of, newer))
         for findings in (self.report.findings, self._late):
-            findings[:] = [old for old in findings if (old.rule, old.message, old.where) not in newer]
-        self.note(part, quietly=current_share().rank != 0)
+            findings[:] = [old for old in findings if fault_of(old) not in replaced]
+        self.note(replace(part, findings=newer), quietly=current_share().rank != 0)
 
     def repeat_late(self) -> None:
         """What was found during training has long scrolled away."""
@@ -84,5 +80,10 @@ class Ledger:
             print_findings(late, out)
 
 
+def fault_of(finding: Finding) -> tuple[str, str, str | None]:
+    """What findings share that count the same fault in different rows."""
+    return finding.rule, finding.message, finding.where
+
+
 def _gist(finding: Finding) -> object:
-    return replace(finding, where=None) if finding.total is None else (finding.rule, finding.message, finding.where)
+    return replace(finding, where=None) if finding.total is None else fault_of(finding)

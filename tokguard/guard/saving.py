@@ -15,7 +15,7 @@ from tokguard.evidence.seal import Seal
 from tokguard.guard.judge import shielded
 from tokguard.guard.tokenizer import mend_flags, require_tokenizer
 from tokguard.guard.tokenizer_guard import TokenizerGuard
-from tokguard.guard.verification import SAVE_RULES, plain_save, verify
+from tokguard.guard.verification import SAVE_RULES, CannotSave, mended_save, verify
 from tokguard.repair import writing
 from tokguard.report import Report, merged
 
@@ -31,9 +31,18 @@ def save_tokenizer(tokenizer: Any, path: str | os.PathLike[str], config: GuardCo
     flags, _ = mend_flags(require_tokenizer(tokenizer), config)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="tokguard-") as scratch:
-        plain_save(tokenizer, Path(scratch))
+        try:
+            mended = mended_save(tokenizer, Path(scratch), config)
+        except CannotSave as failure:
+            raise failure.__cause__ or failure from None
         saved = (file for file in Path(scratch).rglob("*") if file.is_file())
         fresh = {file.relative_to(scratch).as_posix(): file.read_bytes() for file in saved}
+    with writing.locked(folder):
+        report = _replace_tokenizer(tokenizer, folder, fresh, config)
+    return merged([flags, mended, report, Report(checked=[str(folder)])])
+
+
+def _replace_tokenizer(tokenizer: Any, folder: Path, fresh: dict[str, bytes], config: GuardConfig) -> Report:
     # A loader would prefer the templates of an earlier save to having none, and its seal no longer applies.
     old = Files(folder)
     stale = [name for name in old.names if name in old.templates or name == SEAL]
@@ -45,7 +54,7 @@ def save_tokenizer(tokenizer: Any, path: str | os.PathLike[str], config: GuardCo
     writing.write(folder, files.edits)
     with suppress(OSError):
         (folder / MORE_TEMPLATES).rmdir()
-    return merged([flags, report, Report(checked=[str(folder)])])
+    return report
 
 
 def _stop_ids(files: Files) -> list[int]:

@@ -10,7 +10,8 @@ from typing import Any
 from tokguard.config import GuardConfig, as_config
 from tokguard.evidence import Unavailable
 from tokguard.evidence.files import Unreadable
-from tokguard.evidence.flags import Flags, FlagTable, Reference
+from tokguard.evidence.flag_tables import FlagTable
+from tokguard.evidence.flags import Flags, Reference
 from tokguard.evidence.origin import reference_of, source_of
 from tokguard.evidence.roundtrip import RoundTrip
 from tokguard.evidence.template import Template
@@ -74,7 +75,7 @@ def judge_flags(tokenizer: Any, config: GuardConfig) -> tuple[Report, FlagTable]
     with shielded(report, *rules_on(Flags)), stand_in(tokenizer) as twin:
         reference = None
         with shielded(report, *rules_on(Flags)):  # Without a reference, the rest of the policy still applies.
-            reference = Reference.of(reference_of(tokenizer, config.base))
+            reference = Reference.of(reference_of(tokenizer, config.base), tokenizer)
         flags = Flags(twin, reference, config.repair_tokens)
         return merged([judge(config, flags), report]), {} if "token-flags" in config.ignore else flags.to_switch_off
     return report, {}

@@ -15,14 +15,15 @@ from tokguard.config import GuardConfig
 from tokguard.evidence import Unavailable, probes
 from tokguard.evidence.damage import Damage
 from tokguard.evidence.files import GENERATION, MODEL, SEAL, SETTINGS, Edits, Files, Unreadable
-from tokguard.evidence.flags import FlagsInRows, FlagTable, SpoiledFlags, gained, live_flags, union
-from tokguard.evidence.origin import on_this_machine
-from tokguard.evidence.saved import AdapterStops, Reloaded, WriteFailure, as_ids, stored_stop_ids
+from tokguard.evidence.flag_tables import FlagTable, gained, live_flags, union
+from tokguard.evidence.flags import FlagsInRows, SpoiledFlags
+from tokguard.evidence.origin import folder_of
+from tokguard.evidence.saved import AdapterStops, Reloaded, SavedForm, WriteFailure, as_ids, stored_stop_ids
 from tokguard.evidence.seal import Seal
 from tokguard.evidence.template import Template
-from tokguard.guard.judge import judge, shielded
+from tokguard.guard.judge import judge, shielded, skip
 from tokguard.guard.tokenizer import check_behaviour, judge_flags, mend_flags, repairs, stand_in, with_repairs
-from tokguard.guard.verification import SAVE_RULES, Verified, plain_save, verify
+from tokguard.guard.verification import SAVE_RULES, CannotSave, Verified, mended_save, verify
 from tokguard.repair import edits, writing
 from tokguard.repair import tokenizer as live
 from tokguard.report import Finding, Report, Severity, merged, problems
@@ -30,6 +31,8 @@ from tokguard.upstream.tokenizer import text_tokenizer, unsaved_settings
 
 # The keys of config.json that decide which tokenizer class loads.
 _CHOOSE_THE_CLASS = ("model_type", "model_name", "tokenizer_class")
+_LONGEST_WAIT = 60
+"""In seconds, for another process that writes to a checkpoint. The run is waiting too."""
 _AFTER_SAVE_MODEL = "after save_model(), call tokguard.save_tokenizer(tokenizer, path); checkpoints are repaired"
 
 
@@ -56,17 +59,17 @@ class TokenizerGuard:
             if self._judged is None or self._judged[0] != live_flags(self.tokenizer):
                 found, repaired = mend_flags(self.tokenizer, self._config)
                 self._repaired = union(self._repaired, repaired)
-                self._judged = live_flags(self.tokenizer), Report(problems(found), found.skipped)
-                return Report([f for f in found.findings if f.fixed] + problems(found), found.skipped)
+                self._judged = live_flags(self.tokenizer), replace(found, findings=problems(found))
+                return replace(found, findings=[f for f in found.findings if f.fixed] + problems(found))
             return merged([self._judged[1]])
         return report
 
     def judge_flags_after_data(self, rows: Callable[[], Iterable[Sequence[int]]], template: Template) -> Report:
         """For rows that were tokenized before the flags could be repaired. They are only read if a flag is unsafe."""
         found, unsafe = judge_flags(self.tokenizer, self._config)
-        report = Report(skipped=found.skipped)
+        report = replace(found, findings=[])
         if not (suspects := union(unsafe, self._repaired)):
-            return Report(problems(found), found.skipped)
+            return replace(found, findings=problems(found))
         with shielded(report, "token-flags"):
             with stand_in(self.tokenizer) as twin:
                 evidence = FlagsInRows(twin, suspects, rows, template.exchange)
@@ -80,7 +83,7 @@ class TokenizerGuard:
     def check(self, *, causal: bool, template: Template | None) -> Report:
         report = check_behaviour(self.tokenizer, self._config, causal=causal, template=template)
         # Notes are about the model as it ships, and would be repeated by every sound run.
-        return Report([f for f in report.findings if f.severity != Severity.NOTE or self._chosen(f)], report.skipped)
+        return replace(report, findings=[f for f in report.findings if f.severity != Severity.NOTE or self._chosen(f)])
 
     def trial_save(self, model: Any) -> Report:
         """Save into a temporary folder that looks like a checkpoint, and remember what the run trains with."""
@@ -91,17 +94,20 @@ class TokenizerGuard:
                 live.forget_last_call(twin)  # As before_save will. The stand-in puts it back.
             try:
                 with tempfile.TemporaryDirectory(prefix="tokguard-") as scratch:
-                    self._save_like_a_host(model, Path(scratch))
+                    mended = self._save_like_a_host(model, Path(scratch))
                     verified = self._verified(plain := Files(Path(scratch)))
                     saved = verified.files.json(SETTINGS)
                     kept = {key: value for key, value in unsaved_settings(twin).items() if saved.get(key) == value}
                     # From now on the host's saves have these settings, and need the same repairs.
                     self._known_saves[_fingerprint(plain.edited(edits.with_keys(plain, SETTINGS, kept)))] = verified
+            except CannotSave as failure:
+                return merged([failure.report, skip("the tokenizer cannot be saved", Reloaded, SavedForm)])
             except OSError as error:
                 raise Unavailable(f"the trial save could not be written: {error.strerror or error}") from error
             self._trained, self._settings_to_keep = verified.seal, self._settings_to_keep | kept
             findings = [*verified.report.findings, *self._keep_stop_ids(model)[0].findings]
-            return Report([shown for f in findings if (shown := self._as_forecast(f))], verified.report.skipped)
+            forecast = [shown for finding in findings if (shown := self._as_forecast(finding))]
+            return merged([mended, replace(verified.report, findings=forecast)])
         return report
 
     def before_save(self) -> Report:
@@ -134,7 +140,8 @@ class TokenizerGuard:
                 verified = repeated or self._verified(files, where=str(path))
                 stops, generation = self._keep_stop_ids(model)
                 seal = verified.seal.stopping_at(_stop_ids(model))
-                writing.write(path, {**verified.files.edits, **generation, SEAL: seal.to_bytes()})
+                with writing.locked(path, wait=_LONGEST_WAIT):
+                    writing.write(path, {**verified.files.edits, **generation, SEAL: seal.to_bytes()})
             except Unreadable as error:
                 return merged([report, judge(self._config, Damage([error]), where=str(path))])
             except OSError as error:
@@ -146,16 +153,11 @@ class TokenizerGuard:
             return merged([report, Report([*news, *problems(stops)]), self._changed_since_training(str(path))])
         return report
 
-    def _save_like_a_host(self, model: Any, folder: Path) -> None:
+    def _save_like_a_host(self, model: Any, folder: Path) -> Report:
         settings = getattr(_unwrapped(model), "config", None)
         if hasattr(settings, "to_json_file") and not _is_adapter(model):
             settings.to_json_file(folder / MODEL)  # type: ignore[union-attr]
-        try:
-            plain_save(self._processing_class, folder)
-        except OSError:
-            raise
-        except Exception as error:
-            raise Unavailable(f"save_pretrained raises {type(error).__name__}: {str(error)[:200]}") from error
+        return mended_save(self._processing_class, folder, self._config)
 
     def _verified(self, files: Files, where: str | None = None) -> Verified:
         """Files that were seen before need no reload: they get the same repairs."""
@@ -175,19 +177,26 @@ class TokenizerGuard:
 
     def _keep_stop_ids(self, model: Any) -> tuple[Report, Edits]:
         """A generation config for an adapter whose run stops at ids that its base model does not."""
-        base = on_this_machine(getattr(_unwrapped(model), "name_or_path", None)) if _is_adapter(model) else None
+        if not _is_adapter(model) or not _stop_ids(model):
+            return Report(), {}
+        generation = {GENERATION: _unwrapped(model).generation_config.to_json_string().encode()}
         try:
+            base = folder_of(_unwrapped(model), self.tokenizer)
             stored = stored_stop_ids(Files(base)) if base else None
         except Unreadable:
             stored = None
+        if stored is None and getattr(_unwrapped(model), "name_or_path", None):
+            # The base model's files are out of reach, so the ids are written down whether or not they are its own.
+            stops = AdapterStops(_stop_ids(model), as_ids(getattr(_unwrapped(model).config, "eos_token_id", None)))
+            if not stops.lost:
+                return Report(), generation if repairs(self._config, "stop-not-configured") else {}
+            stored = MODEL, list(stops.base)
         if stored is None or not (stops := AdapterStops(_stop_ids(model), stored[1])).lost:
             return Report(), {}
         found = judge(self._config, stops)
         if not repairs(self._config, "stop-not-configured"):
             return found, {}
-        return with_repairs(found, Report()), {
-            GENERATION: _unwrapped(model).generation_config.to_json_string().encode()
-        }
+        return with_repairs(found, Report()), generation
 
     def _as_forecast(self, finding: Finding) -> Finding | None:
         """What a finding of the trial save means for the real saves."""

@@ -8,14 +8,15 @@ from typing import Any
 
 from tokguard.config import GuardConfig
 from tokguard.evidence.files import Files
-from tokguard.evidence.flags import gained, stored_flags
-from tokguard.evidence.saved import Expected, Reloaded, SavedForm
+from tokguard.evidence.flag_tables import gained, stored_flags
+from tokguard.evidence.saved import Expected, Reloaded, SavedForm, SaveFailure
 from tokguard.evidence.seal import Seal
 from tokguard.guard.judge import judge, rules_on
 from tokguard.guard.tokenizer import repairs, stand_in, with_repairs
 from tokguard.repair import edits, search
+from tokguard.repair import tokenizer as live
 from tokguard.report import Report
-from tokguard.upstream.tokenizer import text_tokenizer, undisturbed
+from tokguard.upstream.tokenizer import text_tokenizer, undisturbed, unsavable_arguments
 
 SAVE_RULES = rules_on(Reloaded, SavedForm)
 
@@ -36,6 +37,36 @@ def plain_save(processing_class: Any, folder: Path) -> None:
             if "os error" in str(error):  # How Rust reports a full disk.
                 raise OSError(str(error)) from error
             raise
+
+
+def mended_save(processing_class: Any, folder: Path, config: GuardConfig) -> Report:
+    """`plain_save`, again without the arguments that make it raise. Raises CannotSave or OSError."""
+    tokenizer = text_tokenizer(processing_class)
+    if (error := _failure_to_save(processing_class, folder)) is None:
+        return Report()
+    arguments = unsavable_arguments(tokenizer)
+    found = judge(config, SaveFailure(error, arguments))
+    if arguments and repairs(config, "checkpoint-unreadable"):
+        live.forget_arguments(tokenizer, arguments)
+        if (error := _failure_to_save(processing_class, folder)) is None:
+            return with_repairs(found, Report())
+        found = judge(config, SaveFailure(error, ()))
+    raise CannotSave(found) from error
+
+
+class CannotSave(Exception):
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+
+def _failure_to_save(processing_class: Any, folder: Path) -> Exception | None:
+    try:
+        plain_save(processing_class, folder)
+    except OSError:
+        raise
+    except Exception as error:
+        return error
+    return None
 
 
 def verify(processing_class: Any, files: Files, config: GuardConfig, where: str | None = None) -> Verified:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 
 from tokguard.config import GuardConfig, as_config
-from tokguard.evidence.head import Head
 from tokguard.evidence.model import task_of
-from tokguard.evidence.preparation import inferred
+from tokguard.evidence.rows import RowScan
 from tokguard.evidence.sequences import SequenceScan
-from tokguard.evidence.table import rows_of
-from tokguard.guard.judge import rules_on, shielded
-from tokguard.guard.passing import Passing
-from tokguard.guard.run import Guard, Split, out_of_sight
+from tokguard.guard.judge import rules_on, shielded, skip
+from tokguard.guard.loader import Adjust, split_of
+from tokguard.guard.run import Guard, out_of_sight
+from tokguard.guard.splits import Split
+from tokguard.guard.taps import untapped
+from tokguard.guard.verification import SAVE_RULES
 from tokguard.report import Report
-from tokguard.upstream import sft, storage
+from tokguard.upstream import loaders, sft, storage
+
+_EVALUATION = "the evaluation set"
 
 
 class TokGuardCallback(TrainerCallback):
@@ -32,98 +33,91 @@ class TokGuardCallback(TrainerCallback):
     def __init__(self, tokenizer: Any = None, config: GuardConfig | Mapping[str, Any] | None = None) -> None:
         self._guard = Guard(as_config(config), reaches_every_save=False)
         self._checked_at_start = False
-        self._evaluated: set[str] = set()
+        self._adjust: Adjust | None = None
+        self._evaluated: set[object] = set()
         if tokenizer is not None:
             self._guard.adopt(tokenizer)
             if not self._guard.has_tokenizer:
                 raise TypeError(f"TokGuardCallback takes a tokenizer or a processor, not a {type(tokenizer).__name__}")
-            self._guard.repair_flags()
+            with self._guard.hook("token-flags"):
+                self._guard.repair_flags()
 
     @property
     def report(self) -> Report:
         return self._guard.report
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **run: Any) -> None:
-        guard, model, loader = self._guard, run["model"], run["train_dataloader"]
+        guard, loader = self._guard, run.get("train_dataloader")
         guard.ledger.started = False
-        if not self._checked_at_start:
-            collator = getattr(loader, "collate_fn", None)
-            # Without a processing class, the Trainer saves the collator's tokenizer.
-            fallback = getattr(sft.bare_collator(collator), "tokenizer", None)
-            guard.adopt(run.get("processing_class") or (None if guard.has_tokenizer else fallback))
-            task = task_of(model, args)
-            split, report = (Split(None), Report()) if task else self._split(None, loader, args)
-            unseen = [out_of_sight()] * (not task and not guard.reaches_every_save)
-            guard.after_data([split], model, saves=args.should_save, not_causal=task, also=[report, *unseen])
-        guard.ledger.started = True
+        with guard.hook():
+            if not self._checked_at_start:
+                self._check(run.get("model"), run.get("processing_class"), loader, args)
+        self.__dict__.pop("on_step_begin", None)
+        with guard.hook():
+            # A step on rows that were checked ahead calls nothing of ours before it.
+            if guard.begin_training(loader, args):
+                self.on_step_begin = self._begin_watched_step
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **run: Any) -> None:
+        with self._guard.hook(*rules_on(SequenceScan)):
+            self._guard.watching.step()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         self.on_step_end(args, state, control)
-        guard, loader = self._guard, run.get("eval_dataloader")
-        dataset = getattr(loader, "dataset", None)
-        if guard.reaches_every_save or guard.train is None or guard.train.sequences is None:
-            return
-        if not hasattr(dataset, "data") or storage.is_stream(dataset):
-            return
-        if (identity := storage.fingerprint(dataset)) not in self._evaluated:
-            self._evaluated.add(identity)
-            split, report = self._split("the evaluation set", loader, args)
-            guard.after_data([split], run["model"], saves=False, also=[report])
+        guard = self._guard
+        with guard.hook(*rules_on(SequenceScan)):
+            guard.watching.end_pass(training=False)
+            if not guard.reaches_every_save and guard.train and guard.train.sequences:
+                self._check_evaluated(run.get("model"), run.get("eval_dataloader"), args)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         if control.should_save:
-            self._guard.before_save()
+            with self._guard.hook(*SAVE_RULES):
+                self._guard.before_save()
 
-    on_epoch_end = on_step_end
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **run: Any) -> None:
+        self.on_step_end(args, state, control)
+        with self._guard.hook(*rules_on(RowScan, SequenceScan)):
+            self._guard.end_epoch()
 
     def on_save(self, args: Any, state: Any, control: Any, **run: Any) -> None:
-        if args.should_save and not self._guard.reaches_every_save:
-            output, name = Path(args.output_dir), f"checkpoint-{state.global_step}"
-            # A hyperparameter search gives each trial a folder of its own.
-            folders = output.glob(f"*/{name}" if state.is_hyper_param_search else name)
-            if folder := max(folders, key=lambda path: path.stat().st_mtime, default=None):
-                self._guard.after_save(folder, run["model"])
+        with self._guard.hook(*SAVE_RULES):
+            if args.should_save and not self._guard.reaches_every_save:
+                output, name = Path(args.output_dir), f"checkpoint-{state.global_step}"
+                # A hyperparameter search gives each trial a folder of its own.
+                folders = output.glob(f"*/{name}" if state.is_hyper_param_search else name)
+                if folder := max(folders, key=lambda path: path.stat().st_mtime, default=None):
+                    self._guard.after_save(folder, run["model"])
 
     def on_train_end(self, args: Any, state: Any, control: Any, **run: Any) -> None:
-        self._guard.finish()
+        with self._guard.hook():
+            self._guard.finish(run.get("model"))
 
-    def _split(self, name: str | None, loader: Any, args: Any) -> tuple[Split, Report]:
-        split, report = Split(name), Report()
-        # accelerate wraps a stream in one that keeps this rank's rows.
-        holder = loader.dataset if type(loader.dataset).__name__ == "IterableDatasetShard" else None
-        dataset, collator = (loader if holder is None else holder).dataset, loader.collate_fn
-        packing = sft.packs(args, training=name is None)
-        if not storage.is_stream(dataset):
-            with shielded(report, *rules_on(SequenceScan)):
-                split.preparation = inferred(rows_of(dataset), args, packing, collator)
-            return split, report
-        head = Head(dataset)
-        if head.one_shot and holder is not None:
-            holder.dataset = _Replayed(head)
-        elif head.one_shot:
-            sft.set_on_loader(loader, dataset=_Replayed(head))
-        split.passing = Passing(self._guard.ledger, head, name)
-        split.preparation = inferred(head.rows, args, packing, collator)
-        split.stream_preparation = replace(split.preparation, numbered=False) if holder is not None else None
-        sft.set_on_loader(loader, collate_fn=_Watching(collator, split.passing))
-        return split, report
+    def _begin_watched_step(self, args: Any, state: Any, control: Any, **run: Any) -> None:
+        with self._guard.hook():
+            self._guard.begin_step(run.get("model"))
 
+    def _check(self, model: Any, processing_class: Any, loader: Any, args: Any) -> None:
+        guard, collator = self._guard, untapped(getattr(loaders.inner_loader(loader), "collate_fn", None))
+        # Without a processing class, the Trainer saves the collator's tokenizer.
+        fallback = None if guard.has_tokenizer else getattr(sft.bare_collator(collator), "tokenizer", None)
+        guard.adopt(fallback if processing_class is None else processing_class)
+        task, split, trouble = task_of(model, args), Split(None), Report()
+        if not task and guard.has_tokenizer:
+            with shielded(trouble, *rules_on(SequenceScan)):
+                split = split_of(None, loader, args, guard.watching, self._adjust)
+        unseen = [out_of_sight()] if not task and not guard.reaches_every_save else []
+        guard.after_data([split], model, saves=args.should_save, not_causal=task, also=[trouble, *unseen])
 
-class _Replayed(IterableDataset):
-    def __init__(self, head: Head) -> None:
-        self.head = head
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.head.replay()
-
-
-class _Watching:
-    """A collator that shows each row to the guard first."""
-
-    def __init__(self, collator: Callable[[list[Any]], Any], passing: Passing) -> None:
-        self.collator, self.passing = collator, passing
-
-    def __call__(self, rows: list[Any]) -> Any:
-        for row in rows:
-            self.passing.see_prepared(row)
-        return self.collator(rows)
+    def _check_evaluated(self, model: Any, loader: Any, args: Any) -> None:
+        """A callback meets an evaluation set only after it has passed, so one that must be watched is left out."""
+        guard, dataset = self._guard, getattr(loaders.inner_loader(loader), "dataset", None)
+        identity = storage.fingerprint(dataset) if storage.is_arrow(dataset) else (type(dataset), id(dataset))
+        if identity in self._evaluated:
+            return
+        self._evaluated.add(identity)
+        split = split_of(_EVALUATION, loader, args, guard.watching, self._adjust)
+        if split.watched_because:
+            guard.ledger.note(skip(f"in {_EVALUATION}, {split.watched_because}", SequenceScan))
+        else:
+            guard.after_data([split], model, saves=False)

@@ -7,15 +7,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from tokguard.guard.run import Guard
+from tokguard.guard.verification import SAVE_RULES
 
 
 @contextmanager
 def verified_save(trainer: Any, guard: Guard, folder: str | None) -> Iterator[None]:
     """Around `save_model`, which also writes each checkpoint and what `push_to_hub` uploads."""
-    guard.before_save()
+    with guard.hook(*SAVE_RULES):
+        guard.before_save()
     yield
-    if trainer.args.should_save:
-        guard.after_save(folder or trainer.args.output_dir, trainer.model)
+    with guard.hook(*SAVE_RULES):
+        if trainer.args.should_save:
+            guard.after_save(folder or trainer.args.output_dir, trainer.model)
 
 
 @contextmanager

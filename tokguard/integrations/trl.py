@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from transformers import Trainer, TrainingArguments
 from trl import SFTTrainer
 
 from tokguard.config import GuardConfig, as_config
+from tokguard.evidence.collation import Collator
+from tokguard.evidence.formatter import Formatting
+from tokguard.evidence.sequences import SequenceScan
 from tokguard.guard.intake import Intake
+from tokguard.guard.judge import rules_on
 from tokguard.guard.run import Guard
 from tokguard.integrations.callback import TokGuardCallback
 from tokguard.integrations.saves import verified_push, verified_save
@@ -30,54 +35,65 @@ class GuardMixin(_Trainer):
         self._guard = self._new_guard(as_config(guard))
         self._guard_intake = intake = Intake(self._guard)
         self._guard_built = False
-        args, kwargs = intake.receive(args, kwargs)
+        with self._guard.hook():
+            args, kwargs = intake.receive(args, kwargs)
+        formatter = kwargs.get("formatting_func")
         try:
             super().__init__(*args, **kwargs)
         except GuardError:
             raise
         except Exception as error:
-            # TRL reads the first row before it prepares anything.
-            given = [*args, *kwargs.values()]
-            for candidate in (*given, sft.loaded_tokenizer(self)):
-                if not self._guard.has_tokenizer:
-                    self._guard.adopt(candidate)
-            settings = next((value for value in given if isinstance(value, TrainingArguments)), None)
-            intake.check_raw(settings, kwargs.get("formatting_func"), None, crash=error)
+            with self._guard.hook():
+                self._explain_failed_start([*args, *kwargs.values()], formatter, error)
             raise
-        self._guard_built = True
+        self._guard_built, self._guard_checked = True, None
         self._guard_callback = TokGuardCallback()
         self._guard_callback._guard = self._guard
         self.add_callback(self._guard_callback)
-        self._guard.adopt(self.processing_class)
-        intake.check_raw(self.args, kwargs.get("formatting_func"), sft.training_template(self))
-        self._guard_checked = None
-        # A trainer that builds its own dataloader may collate in its own way, so it is judged once that exists.
-        if type(self).get_train_dataloader is Trainer.get_train_dataloader and intake.can_check(self.train_dataset):
-            self._guard_checked = self._guarded_parts()
-            self._check_prepared(self.train_dataset, self.eval_dataset)
+        with self._guard.hook():
+            self._guard.adopt(self.processing_class)
+            intake.check_raw(self._guard.raw_setting(self.args, Formatting.of(formatter), sft.training_template(self)))
+            # A trainer that builds its own dataloader may collate in its own way, so it is judged once that exists.
+            if type(self).get_train_dataloader is Trainer.get_train_dataloader and intake.can_check(self.train_dataset):
+                self._check_prepared(self.train_dataset, self.eval_dataset)
+                self._guard_checked = self._guarded_parts()
 
     @property
     def guard_report(self) -> Report:
         return self._guard.report
 
     def preview(self, rows: int | Iterable[int] | None = None) -> Preview:
-        """Show rows as they reach the loss, by their numbers in your dataset. By default, the telling ones."""
-        train = self._guard.train
-        if train is None or train.sequences is None:
-            raise ValueError("there is nothing to preview: the guard has not seen tokenized rows; see guard_report")
-        return preview_rows(train.sequences, rows).show()
+        """Show rows as they reach the loss, by their numbers in your dataset. By default, the telling ones.
+
+        It calls your dataset and collator even where they have state, which can change the run.
+        """
+        collator = Collator(sft.real_collator(self), on_request=True)
+        return preview_rows(
+            self._guard.rows_on_request(self.train_dataset, collator, self.args, self.model), rows
+        ).show()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         now, then = self._guarded_parts(), self._guard_checked
         self._guard_callback._checked_at_start = then is not None and all(map(lambda a, b: a is b, now, then))
         if not self._guard_callback._checked_at_start:  # The first verdict is about to be replaced.
             self._guard_checked = None
-        return super().train(*args, **kwargs)
+        with self._explaining_crashes():
+            return super().train(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._explaining_crashes():
+            return super().evaluate(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        if self._guard_intake.is_new(eval_dataset):
-            self._check_prepared(None, eval_dataset)
-        return super().get_eval_dataloader(eval_dataset)
+        with self._guard.hook(*rules_on(SequenceScan)):
+            if self._guard_intake.is_new(eval_dataset):
+                self._check_prepared(None, eval_dataset)
+        loader = super().get_eval_dataloader(eval_dataset)
+        with self._guard.hook(*rules_on(SequenceScan)):
+            rows = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+            if split := self._guard_intake.to_watch_once(self.eval_dataset if rows is None else rows):
+                self._guard.watching.attach(split, loader, self.args)
+        return loader
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         with verified_save(self, self._guard, output_dir):
@@ -87,26 +103,49 @@ class GuardMixin(_Trainer):
         with verified_push(self, self._guard):
             super()._push_from_checkpoint(*args, **kwargs)
 
-    def _prepare_dataset(
-        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
-    ) -> Any:
+    def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Any:
         prepare = super()._prepare_dataset
-        self._guard.adopt(processing_class)
+        if (call := sft.preparation_call(prepare, args, kwargs)) is None:
+            return prepare(*args, **kwargs)  # Its result is still judged, without the raw rows behind it.
+        given = dict(call.arguments)
+
+        def prepare_with(rows: Any, settings: Any, packs: bool, formatter: Any) -> Any:
+            call.arguments.update(dataset=rows, args=settings, packing=packs, formatting_func=formatter)
+            return prepare(*call.args, **call.kwargs)
+
+        with self._guard.hook():
+            self._guard.adopt(given["processing_class"])
         final = self._guard_intake.prepare(
-            dataset,
-            lambda rows, settings, packs, formatter: prepare(
-                rows, processing_class, settings, packs, formatter, dataset_name
-            ),
-            args,
-            packing,
-            formatting_func,
-            name=dataset_name,
+            given["dataset"],
+            prepare_with,
+            given["args"],
+            given["packing"],
+            given["formatting_func"],
+            name=given["dataset_name"],
             template_source=sft.training_template(self),
             repeatable=sft.is_trls_own(prepare),
         )
-        if self._guard_built and self._guard_intake.is_new(final):
-            self._check_prepared(None, final)
+        with self._guard.hook(*rules_on(SequenceScan)):
+            if self._guard_built and self._guard_intake.is_new(final):
+                self._check_prepared(None, final)
         return final
+
+    def _explain_failed_start(self, given: list[Any], formatter: Any, error: Exception) -> None:
+        """TRL reads the first row before it prepares anything."""
+        for candidate in (*given, sft.loaded_tokenizer(self)):
+            if not self._guard.has_tokenizer:
+                self._guard.adopt(candidate)
+        settings = next((value for value in given if isinstance(value, TrainingArguments)), None)
+        self._guard_intake.check_raw(self._guard.raw_setting(settings, Formatting.of(formatter), None), crash=error)
+
+    @contextmanager
+    def _explaining_crashes(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            with self._guard.hook("bad-row"):
+                self._guard.watching.explain(error)
+            raise
 
     def _new_guard(self, config: GuardConfig) -> Guard:
         return Guard(config)
@@ -116,7 +155,7 @@ class GuardMixin(_Trainer):
         return self.train_dataset, self.data_collator, self.processing_class, self.model
 
     def _check_prepared(self, train: Any, evaluation: Any) -> None:
-        splits, report = self._guard_intake.splits(train, evaluation, self.args, sft.real_collator(self))
+        splits, report = self._guard_intake.splits(train, evaluation, self.args, Collator(sft.real_collator(self)))
         template = sft.training_template(self)
         self._guard.after_data(splits, self.model, saves=self.args.should_save, template_source=template, also=[report])
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import io
+import sys
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -18,7 +22,27 @@ _DIRECTION_MARKS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u
 
 def console(*, stderr: bool = True) -> Console:
     """A console that reads no markup, so that a user's text stays text."""
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    file: Any = _Forgiving(sys.stderr if stderr else sys.stdout)
+    return Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Forgiving:
+    """A log in a legacy code page gets escapes, and one that is closed or full gets nothing. Neither ends a run."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or io.StringIO()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        with suppress(OSError, ValueError):
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+
+    def flush(self) -> None:
+        with suppress(OSError, ValueError):
+            self._stream.flush()
 
 
 def printable(text: str) -> str:
@@ -58,7 +82,12 @@ def verdict(report: Report, seconds: float | None = None) -> str:
     found = " and ".join(f"{count} {level}{'s' * (count > 1)}" for level, count in counts.items()) or "no problems"
     repaired = sum(finding.fixed for finding in report.findings)
     aside = [f"{repaired} repaired"] * bool(repaired) + ([] if seconds is None else [f"{seconds:.1f} s"])
-    return f"{found} in {', '.join(report.checked)}" + (f" ({', '.join(aside)})" if aside else "")
+    scope = f"{found} in {', '.join(report.checked)}" + (f" ({', '.join(aside)})" if aside else "")
+    if report.complete:
+        return scope
+    if not report.checked:
+        return "incomplete: nothing was checked"
+    return f"incomplete: {scope}" if counts else f"incomplete: nothing found in {scope.removeprefix(f'{found} in ')}"
 
 
 def skipped_by_reason(report: Report) -> dict[str, list[str]]:

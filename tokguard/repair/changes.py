@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokguard.evidence.files import SEAL, TOKENIZER, Files, Unreadable, marked_encoding
-from tokguard.evidence.flags import token_entries
+from tokguard.evidence.flag_tables import token_entries
 from tokguard.upstream.tokenizer import FLAGS
 
 _ABSENT = object()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 
 from tokguard.evidence import Unavailable
 from tokguard.evidence.checkpoint import Checkpoint, StopIds
 from tokguard.evidence.comparison import BaseComparison
 from tokguard.evidence.damage import checked_files
-from tokguard.evidence.files import SEAL, SETTINGS, Edits, Files, Unreadable
-from tokguard.evidence.flags import gained, stored_flags
+from tokguard.evidence.files import ADAPTER, MODEL, SEAL, SETTINGS, TOKENIZER, Edits, Files, Unreadable
+from tokguard.evidence.flag_tables import gained, stored_flags
 from tokguard.evidence.probes import ROLES
 from tokguard.evidence.saved import Expected
 from tokguard.evidence.seal import Seal
@@ -36,6 +37,7 @@ class FolderRepair:
     def run(self, named_tokens: Sequence[str]) -> None:
         if "checkpoint-unreadable" in self._rules:
             self._recode()
+            self._bring_tokenizer()
         if self.result.tokenizer is None:
             return
         self._restore()
@@ -62,6 +64,19 @@ class FolderRepair:
         except Unreadable:
             return
         self.result = self.result.edited(recoded)
+
+    def _bring_tokenizer(self) -> None:
+        """Into a model's folder that has no vocabulary, as `merge_and_unload().save_pretrained` leaves it."""
+        now, base = self.result, self._base
+        if base is None or base.seal is None or TOKENIZER in now.files.names or now.files.slow_vocabulary:
+            return
+        if now.tokenizer is not None or not {MODEL, ADAPTER, SEAL} & {*now.files.names}:
+            return
+        sealing = {} if SEAL in now.files.names else {SEAL: base.files.read(SEAL)}
+        with suppress(Unreadable):
+            candidate = now.with_files(_with_tokenizer_of(now.files, base.files).edited(sealing))
+            if candidate.tokenizer is not None and not candidate.against_seal.mismatches:
+                self.result = candidate
 
     def _restore(self) -> None:
         """Back to the folder's own seal or, where it has none, to that of a sealed base."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tokguard.evidence.files import ADDED_TOKENS, SETTINGS, TOKEN_MAP, TOKENIZER, Files
-from tokguard.evidence.flags import gained, stored_flags
+from tokguard.evidence.flag_tables import gained, stored_flags
 from tokguard.evidence.saved import SavedForm
 from tokguard.evidence.seal import Seal
 from tokguard.repair import edits

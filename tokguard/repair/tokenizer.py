@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tokguard.evidence.flags import FlagTable
+from tokguard.evidence.flag_tables import FlagTable
 from tokguard.upstream.tokenizer import backend, switch_off
 
 
@@ -24,3 +24,8 @@ def forget_last_call(tokenizer: Any) -> None:
 def keep_settings(tokenizer: Any, settings: Mapping[str, Any]) -> None:
     """Make `save_pretrained` write these keys."""
     tokenizer.init_kwargs.update(settings)
+
+
+def forget_arguments(tokenizer: Any, names: Iterable[str]) -> None:
+    for name in names:
+        del tokenizer.init_kwargs[name]

@@ -10,18 +10,63 @@ import errno
 import filecmp
 import itertools
 import os
+import re
 import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tokguard.evidence.files import MORE_TEMPLATES, SEAL, SETTINGS, Edits
 
 ORIGINALS = "tokguard-originals"
 _DRAFT, _COMMITTED = ".tokguard-draft", ".tokguard-committed"
-_REMOVAL = ".remove"
+_LOCK, _REMOVAL = ".tokguard-lock", ".remove"
+_IN_A_HUB_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(snapshots|blobs)/")
+
+
+@contextmanager
+def locked(folder: Path, *, wait: float = 600) -> Iterator[None]:
+    """Around reading a folder and writing what follows from that. Raises OSError if another process keeps the lock.
+
+    The system frees the lock of a process that is killed. Where no lock can be made, no file can be written either.
+    """
+    from filelock import FileLock, Timeout
+
+    path = folder / _LOCK
+    with ExitStack() as held:
+        try:
+            _require_own(folder)
+            while not _is_still(path, held.enter_context(_taken(path, FileLock(path, timeout=wait)))):
+                held.close()
+            held.callback(_remove_lock, path)
+        except Timeout:
+            raise OSError(errno.EBUSY, "another tokguard process is still writing to the folder") from None
+        except (OSError, NotImplementedError):  # The latter where the file system has no locks.
+            _remove_lock(path)
+        yield
+
+
+@contextmanager
+def _taken(path: Path, lock: AbstractContextManager[object]) -> Iterator[os.stat_result]:
+    with path.open("a") as pinned, lock:
+        yield os.fstat(pinned.fileno())
+
+
+def _is_still(path: Path, pinned: os.stat_result) -> bool:
+    """The holder removes the file when it is done, and a lock on a removed file keeps nobody out."""
+    try:
+        return os.path.samestat(path.stat(), pinned)
+    except FileNotFoundError:
+        return False
+
+
+def _remove_lock(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 def write(folder: Path, edits: Edits, *, keep_originals: bool = False) -> None:
-    """Raises OSError. If space or permission is lacking, that happens before any file has changed."""
+    """Call it inside `locked`. Raises OSError. If space or permission is lacking, no file has changed."""
     if not edits:
         return
     _require_own(folder)
@@ -70,11 +115,9 @@ def finish(folder: Path, *, keep_originals: bool = True) -> None:
 
 
 def _require_own(folder: Path) -> None:
-    from huggingface_hub import constants
-
-    if folder.resolve().is_relative_to(Path(constants.HF_HUB_CACHE).resolve()):
+    if _IN_A_HUB_CACHE.search(f"{folder.resolve().as_posix()}/"):
         raise OSError(errno.EPERM, "the folder is in the Hub cache, which other programs share; work on a copy")
-    subfolders = (_DRAFT, _COMMITTED, ORIGINALS, ".")
+    subfolders = (_DRAFT, _COMMITTED, _LOCK, ORIGINALS, ".")
     for path in (folder / name / inner for name in subfolders for inner in (".", MORE_TEMPLATES)):
         if path != folder and path.is_symlink():
             raise OSError(errno.EPERM, f"{path.name} is a link to another folder; work on a copy")

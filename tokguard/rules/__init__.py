@@ -3,6 +3,6 @@
 Validating a `GuardConfig` loads these files, so they import evidence for type checking only.
 """
 
-from tokguard.rules import checkpoint, handlers, labels, model, rows, tokenizer
+from tokguard.rules import checkpoint, handlers, labels, model, rows, run, tokenizer
 
-__all__ = ["checkpoint", "handlers", "labels", "model", "rows", "tokenizer"]
+__all__ = ["checkpoint", "handlers", "labels", "model", "rows", "run", "tokenizer"]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tokguard.evidence.checkpoint import Embeddings, Resave, StopIds
     from tokguard.evidence.comparison import BaseComparison
     from tokguard.evidence.damage import Damage
-    from tokguard.evidence.saved import AdapterStops, Reloaded, SavedForm, WriteFailure
+    from tokguard.evidence.saved import AdapterStops, Reloaded, SavedForm, SaveFailure, WriteFailure
     from tokguard.evidence.seal import Mismatch
 
 _FIX = "run `tokguard fix` on the folder"
@@ -28,6 +28,9 @@ def checkpoint_unreadable(damage: Damage) -> Iterator[Problem]:
     and the cause: broken JSON, a byte order mark, a Git LFS pointer, a value of the wrong type, a template that does
     not compile, code that would have to run, or a folder that cannot be written. Damage to a file that the loader
     does not need is a warning. `tokguard fix` removes a byte order mark; other files must be restored.
+
+    In a run, it is a tokenizer whose save raises. An argument that cannot be saved, such as a `torch_dtype`, is
+    removed from it.
     """
     for error in damage.serious:
         yield Problem(str(error), error.help)
@@ -39,6 +42,16 @@ def checkpoint_unreadable(damage: Damage) -> Iterator[Problem]:
 def cannot_write(failure: WriteFailure) -> Iterator[Problem]:
     message = f"the files could not be written: {failure.error.strerror or failure.error}"
     yield Problem(message, "free some space or use a folder that can be written, then run `tokguard fix` on it")
+
+
+@also("checkpoint-unreadable")
+def save_raises(failure: SaveFailure) -> Iterator[Problem]:
+    names = " and ".join(failure.arguments)
+    yield Problem(
+        f"saving the tokenizer raises {type(failure.error).__name__}, which would end the run at its first save",
+        f"load the tokenizer without {names}" if names else "call tokenizer.save_pretrained(...) to see the traceback",
+        cause=f"it was loaded with {names}, which JSON cannot hold" if names else str(failure.error)[:200],
+    )
 
 
 @rule("reload-mismatch")
@@ -114,32 +127,42 @@ def not_portable(saved: SavedForm) -> Iterator[Problem]:
         yield Problem("transformers 4 will not load this tokenizer as it is", _FIX_OR_SAVE, details=details)
 
 
-@rule("base-drift", Scale.WARNING)
+@rule("base-drift")
 def base_drift(comparison: BaseComparison) -> Iterator[Problem]:
     """Ids or special tokens changed from the base model, or its chat template was lost.
 
     The weights expect the base's ids. Added tokens, and a template or pad token that the base lacks, are not drift,
     and a folder whose own seal holds is not compared at all. Against a sealed base, such as the adapter that was
     merged, another template is drift too, and `tokguard fix --base` restores what the merge overwrote.
+
+    It is a warning, unless the base is a sealed adapter and the merge has lost the EOS, the template or the ids that
+    the adapter was trained with.
     """
     if comparison.sealed:
         advice = f"{_FIX} with --base {comparison.name}"
     else:
         advice = "copy the base's tokenizer files, or, if the model was trained this way, seal it with save_tokenizer"
     if drift := comparison.drift:
-        yield Problem(f"the tokenizer differs from {comparison.name}", advice, details=_lines(drift, "base", "here"))
+        yield Problem(
+            f"the tokenizer differs from {comparison.name}",
+            advice,
+            details=_lines(drift, "base", "here"),
+            at_most=Severity.ERROR if comparison.undoes_training else Severity.WARNING,
+        )
 
 
 @also("id-out-of-range")
 def token_has_no_saved_row(embeddings: Embeddings) -> Iterator[Problem]:
-    if beyond := embeddings.tokens_without_a_row:
+    if missing := embeddings.tokens_without_a_row:
+        needed = [entry for entry in missing if entry[1] not in embeddings.unused_tokens]
+        beyond = needed or missing
         index, token = beyond[0]
         more = f" and {len(beyond) - 1:,} more tokens have" if len(beyond) > 1 else " has"
         yield Problem(
             f"{token} (id {index}){more} no embedding row",
             "call model.resize_token_embeddings(len(tokenizer)) and save the model again, or save its own tokenizer",
             cause=f"{embeddings.source} gives {embeddings.rows:,} rows",
-            at_most=Severity.NOTE if len(beyond) == 1 and token == embeddings.unused_token else Severity.ERROR,
+            at_most=Severity.ERROR if needed else Severity.NOTE,
         )
 
 

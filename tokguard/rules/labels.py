@@ -9,6 +9,7 @@ from tokguard.catalogue import Problem, Scale, also, rule
 from tokguard.report import Severity
 
 if TYPE_CHECKING:
+    from tokguard.evidence.collation import CollatorFailure
     from tokguard.evidence.hits import Hits
     from tokguard.evidence.left_out import LeftOut
     from tokguard.evidence.sequences import SequenceScan
@@ -24,16 +25,19 @@ def collator_error(sequences: SequenceScan) -> Iterator[Problem]:
 
     It is tried on the shortest and the longest rows together, since a failure to pad may show only hours into a run.
     """
-    if failure := sequences.collator_failure:
-        positions, error = failure
-        starved = sequences.collation.needs_removed_columns
-        yield Problem(
-            f"{sequences.collation.name} raises {type(error).__name__} on a batch of real rows",
-            cause="the trainer removes a column that it reads" if starved else None,
-            help="set remove_unused_columns=False" if starved else _OR_SEQ2SEQ,
-            rows=positions,
-            excerpts=[("it says", " ".join(str(error).split())[:300])],
-        )
+    if (failure := sequences.collator_failure) and not sequences.keeps_batch_dimension:
+        yield from collator_raised(failure)
+
+
+@also("collator-error")
+def collator_raised(failure: CollatorFailure) -> Iterator[Problem]:
+    yield Problem(
+        f"{failure.name} raises {type(failure.error).__name__} on a batch of real rows",
+        cause="the trainer removes a column that it reads" if failure.starved else None,
+        help="set remove_unused_columns=False" if failure.starved else _OR_SEQ2SEQ,
+        rows=failure.rows,
+        excerpts=[("it says", " ".join(str(failure.error).split())[:300])],
+    )
 
 
 @rule("labels-misaligned")
@@ -64,10 +68,15 @@ def mask_ignored(sequences: SequenceScan) -> Iterator[Problem]:
     """
     preparation = sequences.preparation
     unmasked = sequences.unmasked_by_collator
-    if (hits := unmasked) and ("labels" in sequences.rows.columns or not sequences.collation.is_trls_own):
+    if (hits := unmasked) and preparation.masks_lost and not preparation.packed:
+        yield hits.problem(
+            f"TRL removes `{'` and `'.join(preparation.masks)}`, so the prompts are trained on",
+            help="set use_liger_kernel=False, or upgrade trl",
+        )
+    elif hits and ("labels" in sequences.rows.columns or not sequences.collation.collator.is_trls_own):
         cause = f"{sequences.collation.name} builds its own labels"
         yield hits.problem("the collator trains on tokens that the rows mask", cause=cause, help=_OR_SEQ2SEQ)
-    elif preparation.masks_lost and sequences.masks_anything:
+    elif preparation.masks_lost and preparation.packed and sequences.masks_anything:
         yield Problem(
             "packing drops the masks, so the prompts are trained on", help="set packing=False, or upgrade trl"
         )
@@ -126,9 +135,10 @@ def no_targets(sequences: SequenceScan) -> Iterator[Problem]:
     hits = sequences.marked("no-targets", "ends")
     if hits and not (sequences.in_pieces and len(hits) < hits.total):
         advice = _more_targets(sequences, hits)
+        proven = hits.are_all and not sequences.may_be_cut(hits)
         if sequences.changed_by_collator("no-targets"):
             advice = f"check that the marker which {sequences.collation.name} looks for is in these rows, as tokens"
-        yield hits.problem("every label is masked, so nothing is learned", help=advice)
+        yield hits.problem("every label is masked, so nothing is learned", help=advice, few_rows_prove=proven)
 
 
 @rule("truncated", Scale.SHARE)
@@ -173,7 +183,9 @@ def stop_not_trained(sequences: SequenceScan) -> Iterator[Problem]:
         cause, advice = "this TRL appends EOS only to a column called `text`", f"rename `{column}` to `text`"
     else:
         cause, advice = "the rows do not end in a stop token", f"append {stop} to each row when you tokenize it"
-    yield hits.problem("the model will not learn to stop", cause=cause, help=advice)
+    masked = sequences.ends_in_masked_stop(hits) and len(hits) * 2 >= hits.total
+    proven = masked or (hits.are_all and not sequences.may_be_cut(hits))
+    yield hits.problem("the model will not learn to stop", cause=cause, help=advice, few_rows_prove=proven)
 
 
 @rule("double-bos", Scale.WARNING)

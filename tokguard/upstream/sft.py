@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from tokguard.upstream import storage
 from tokguard.upstream.patching import replaced
 
 MASKS = ("completion_mask", "assistant_masks")
+PREPARATION = ("dataset", "processing_class", "args", "packing", "formatting_func", "dataset_name")
+"""The parameters of `SFTTrainer._prepare_dataset`."""
 CONVERSATION_KEYS = ("prompt", "chosen", "rejected", "completion", "messages")
 
 
@@ -27,6 +31,16 @@ def is_other_trl_trainer(args: Any) -> bool:
 
 def skips_preparation(args: Any) -> bool:
     return bool((getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"))
+
+
+def preparation_call(prepare: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments | None:
+    """None if this `_prepare_dataset` lacks a parameter that we know."""
+    try:
+        call = inspect.signature(prepare).bind(*args, **kwargs)
+    except TypeError:
+        return None
+    call.apply_defaults()
+    return call if call.arguments.keys() >= set(PREPARATION) else None
 
 
 def without_cutting(args: Any) -> Any:
@@ -48,9 +62,19 @@ def resumable(whole: Any) -> Any:
     return resumed
 
 
-def splits_rows(args: Any) -> bool:
-    """Whether packing carries a long row on in the next sequence. Otherwise it cuts the row."""
-    return args.packing_strategy not in ("bfd", "ffd")
+def cuts_when_packing(args: Any) -> bool:
+    """Whether packing cuts a long row, or carries it on in the next sequence. Releases differ, so it is tried."""
+    return _cuts_when_packing(args.packing_strategy)
+
+
+@cache
+def _cuts_when_packing(strategy: str) -> bool:
+    from datasets import Dataset
+    from trl import pack_dataset
+
+    with storage.without_progress_bars():
+        packed = pack_dataset(Dataset.from_dict({"input_ids": [[1, 2, 3, 4, 5, 6]]}), 4, strategy)
+    return sum(map(len, packed["input_ids"])) < 6
 
 
 def keeps_end(args: Any) -> bool:
@@ -68,7 +92,7 @@ def host_max_length(args: Any) -> int | None:
 
 
 def is_trls_own(function: Any) -> bool:
-    return getattr(function, "__module__", "").startswith("trl.")
+    return str(getattr(function, "__module__", "")).startswith("trl.")
 
 
 def training_template(trainer: Any) -> str | None:
@@ -88,7 +112,7 @@ def real_collator(trainer: Any) -> Callable[..., Any]:
 
 def bare_collator(collator: Any) -> Any:
     """The collator without that step."""
-    return getattr(collator, "data_collator", collator)
+    return collator.data_collator if type(collator).__name__ == "RemoveColumnsCollator" else collator
 
 
 def render_options(row: dict[str, Any]) -> dict[str, Any]:
@@ -99,14 +123,25 @@ def render_options(row: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def as_rendered(messages: list[dict[str, Any]], *, processor: bool) -> list[dict[str, Any]]:
-    """The messages as TRL hands them to the template."""
+def as_rendered(messages: list[dict[str, Any]], *, processor: bool, stored: bool) -> list[dict[str, Any]]:
+    """The messages as TRL hands them to the template. It drops the null keys of `stored` rows, not of a stream's."""
     trainer = sys.modules.get("trl.trainer.sft_trainer")
-    if drop_nulls := getattr(trainer, "remove_none_values", None):
+    if stored and (drop_nulls := getattr(trainer, "remove_none_values", None)):
         messages = drop_nulls(messages)
-    if processor and (to_parts := getattr(sys.modules.get("trl.data_utils"), "prepare_multimodal_messages", None)):
-        messages = to_parts(messages)
+    if processor and trainer and _gives_processors_parts(trainer):
+        to_parts = sys.modules["trl.data_utils"].prepare_multimodal_messages
+        # Its second argument is a count in some releases and a list in others, and some convert in place.
+        no_images: Any = 0 if "num_images" in inspect.signature(to_parts).parameters else []
+        messages = to_parts(messages, no_images) or messages
     return messages
+
+
+@cache
+def _gives_processors_parts(trainer: Any) -> bool:
+    """Whether text-only chats are turned into lists of parts, as chats with images are."""
+    steps = [getattr(owner, "_tokenize", None) for owner in (trainer, trainer.SFTTrainer)]
+    sources = map(inspect.getsource, filter(None, [trainer.SFTTrainer._prepare_dataset, *steps]))
+    return any("prepare_multimodal_messages(" in source for source in sources)
 
 
 def aligns_stop_ids() -> bool:
@@ -114,11 +149,6 @@ def aligns_stop_ids() -> bool:
     from transformers import trainer
 
     return hasattr(trainer, "align_special_tokens") or hasattr(trainer.Trainer, "_align_special_tokens")
-
-
-def set_on_loader(loader: Any, **attributes: Any) -> None:
-    """Change a DataLoader that is already built. torch forbids that for `dataset`, and accelerate wraps the loader."""
-    vars(getattr(loader, "base_dataloader", loader)).update(attributes)
 
 
 @contextmanager

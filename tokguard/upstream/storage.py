@@ -26,8 +26,58 @@ def as_stored(dataset: Any) -> Any:
     return whole
 
 
+def places_in(final: Any, earlier: Any) -> tuple[NDArray[np.int64] | None, Any]:
+    """Where each row of `final` stood in the dataset that it was made from, and `final` with its rows back there.
+
+    The steps between the two may be maps that keep every row, followed by filters and shuffles.
+    """
+    stored, before = stored_positions(final), stored_positions(earlier)
+    if before is None or not _same_storage(final, earlier):  # A map writes the rows in the order that they had.
+        return stored, as_stored(final)
+    assert stored is not None
+    back = as_stored(final)
+    back._indices = earlier._indices
+    if np.array_equal(stored, before):
+        return None, back
+    by_storage = np.argsort(before, kind="stable")
+    places = by_storage[np.searchsorted(before[by_storage], stored)]
+    # A row that the user repeated has several places, and is dropped from all of them or from none.
+    return (places if len(np.unique(before)) == len(before) else np.flatnonzero(np.isin(before, stored))), back
+
+
+def _same_storage(one: Any, other: Any) -> bool:
+    first, second = (dataset.data.column("input_ids").chunks for dataset in (one, other))
+    addresses = [[buffer and buffer.address for buffer in chunks[0].buffers()] for chunks in (first, second) if chunks]
+    return len(addresses) == 2 and addresses[0] == addresses[1]
+
+
 def fingerprint(dataset: Any) -> str:
     return dataset._fingerprint
+
+
+def is_arrow(dataset: Any) -> bool:
+    """A `datasets.Dataset`."""
+    return any(
+        (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset") for kind in type(dataset).__mro__
+    )
+
+
+def parts_of(holder: Any) -> dict[str, Any]:
+    """What decides the rows that a library's dataset, stream, step of a stream or collator gives."""
+    if is_arrow(holder):
+        return {"transform": transform(holder)}
+    names = {kind.__name__ for kind in type(holder).__mro__ if kind.__module__.startswith("datasets.")}
+    if "IterableDataset" in names:
+        return {"steps": holder._ex_iterable}
+    if "DatasetBuilder" in names:
+        return {
+            "generator": getattr(holder.config, "generator", None),
+            "connection": getattr(holder.config, "con", None),
+        }
+    if "_BaseExamplesIterable" in names:
+        # A step copies its generator for each pass, and starts its record of the position afresh.
+        return {name: value for name, value in vars(holder).items() if name not in ("generator", "_state_dict")}
+    return {} if names else dict(vars(holder))
 
 
 def is_stream(dataset: Any) -> bool:

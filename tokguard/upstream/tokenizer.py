@@ -6,6 +6,7 @@ import gc
 import inspect
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping
@@ -22,6 +23,8 @@ _TOKEN_STORES = (
     "_additional_special_tokens",
     "init_kwargs",
 )
+_MEDIA_ROLE = re.compile(r"(\w+_)?(image|video|audio|vision|[be]o[iav])(_\w+)?_token")
+_NOT_SAVED = ("device_map", "post_processor", "vocab", "merges")
 
 
 def text_tokenizer(processing_class: Any) -> Any:
@@ -54,7 +57,7 @@ def probing(tokenizer: Any) -> Iterator[Any]:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Keep transformers silent, and the Rust thread pool unused: once it has run, a fork loses its threads or hangs."""
+    """Keep transformers silent, and the Rust thread pool unused."""
     from transformers.utils import logging
 
     with ExitStack() as restore:
@@ -62,21 +65,57 @@ def undisturbed() -> Iterator[None]:
         warnings.simplefilter("ignore")
         restore.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity(logging.CRITICAL)
-        if (threads := os.environ.get("TOKENIZERS_PARALLELISM")) is None:
-            restore.callback(os.environ.pop, "TOKENIZERS_PARALLELISM", None)
-        else:
-            restore.callback(os.environ.update, TOKENIZERS_PARALLELISM=threads)
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        restore.enter_context(without_threads())
         if gc.isenabled():  # Parsing a vocabulary sets off full collections, which cost more than the parsing.
             restore.callback(gc.enable)
             gc.disable()
         yield
 
 
+@contextmanager
+def without_threads() -> Iterator[None]:
+    """Once the Rust thread pool has run, a fork loses its threads or hangs."""
+    before = os.environ.get("TOKENIZERS_PARALLELISM")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop("TOKENIZERS_PARALLELISM", None)
+        else:
+            os.environ["TOKENIZERS_PARALLELISM"] = before
+
+
+@contextmanager
+def calls_undone(tokenizer: Any) -> Iterator[None]:
+    """Put back the truncation, padding and caches that calls leave, since all of them count in a cache fingerprint.
+
+    It takes a processor or a Rust tokenizer too.
+    """
+    with ExitStack() as restore:
+        inner = text_tokenizer(tokenizer) or tokenizer
+        if hasattr(rust := backend(inner) or inner, "no_truncation"):
+            restore.callback(_set_call_state, rust, rust.truncation, rust.padding, rust.encode_special_tokens)
+        attributes = getattr(inner, "__dict__", {})
+        for table in (attributes, *(value for value in attributes.values() if type(value) is dict)):
+            restore.callback(_refill, table, dict(table))
+        yield
+
+
+def _refill(table: dict[Any, Any], before: dict[Any, Any]) -> None:
+    for key in table.keys() - before.keys():
+        del table[key]
+    table.update(before)
+
+
 def _set_call_state(rust: Any, truncation: Any, padding: Any, splits_special_tokens: bool) -> None:
-    rust.enable_truncation(**truncation) if truncation else rust.no_truncation()
-    rust.enable_padding(**padding) if padding else rust.no_padding()
-    rust.encode_special_tokens = splits_special_tokens
+    # Writing while another thread encodes raises, so only what has changed is written.
+    if rust.truncation != truncation:
+        rust.enable_truncation(**truncation) if truncation else rust.no_truncation()
+    if rust.padding != padding:
+        rust.enable_padding(**padding) if padding else rust.no_padding()
+    if rust.encode_special_tokens != splits_special_tokens:
+        rust.encode_special_tokens = splits_special_tokens
 
 
 def switch_off(tokenizer: Any, flags: Mapping[str, Collection[str]]) -> None:
@@ -115,10 +154,36 @@ def unsaved_settings(tokenizer: Any) -> dict[str, Any]:
     }
 
 
+def unsavable_arguments(tokenizer: Any) -> list[str]:
+    """Arguments of `from_pretrained`, such as a model's `torch_dtype`, that make `save_pretrained` raise."""
+
+    def token_or_fail(value: Any) -> None:
+        if type(value).__name__ != "AddedToken":
+            raise TypeError
+
+    found = []
+    # A save replaces the values that the tokenizer has an attribute for, and leaves out the files and the backend.
+    for key, value in getattr(tokenizer, "init_kwargs", {}).items():
+        if not hasattr(tokenizer, key) and not key.endswith(("_file", "_object")) and key not in _NOT_SAVED:
+            try:
+                json.dumps(value, default=token_or_fail)
+            except (TypeError, ValueError):
+                found.append(key)
+    return found
+
+
 def loaded_files(tokenizer: Any) -> list[Path]:
     """The vocabulary files that the tokenizer remembers. Unlike its name, they tell the revision and subfolder."""
     values = [getattr(tokenizer, "init_kwargs", {}).get(key) for key in getattr(tokenizer, "vocab_files_names", ())]
     return [Path(value) for value in values if isinstance(value, str)]
+
+
+def media_tokens(tokenizer: Any) -> set[str]:
+    """Those that stand for an image, a video or sound. A processor writes them, and a text model never gets them."""
+    settings = getattr(tokenizer, "init_kwargs", {})
+    tables = (settings, settings.get("extra_special_tokens"), getattr(tokenizer, "special_tokens_map", None))
+    named = (pair for table in tables if isinstance(table, Mapping) for pair in table.items())
+    return {str(token) for role, token in named if _MEDIA_ROLE.fullmatch(role)}
 
 
 def strips_everything(tokenizer: Any) -> bool:
@@ -164,10 +229,9 @@ def without_torch() -> Iterator[None]:
         del sys.modules["torch"]
 
 
-def added_tokens_at_load(tokenizer: Any) -> set[str] | None:
+def added_tokens_at_load(tokenizer: Any) -> dict[int, Any] | None:
     """None on transformers 4, which does not keep them."""
-    loaded = getattr(tokenizer, "init_kwargs", {}).get("added_tokens_decoder")
-    return None if loaded is None else {str(token) for token in loaded.values()}
+    return getattr(tokenizer, "init_kwargs", {}).get("added_tokens_decoder")
 
 
 def added_tokens(tokenizer: Any) -> dict[int, Any]:

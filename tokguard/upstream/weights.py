@@ -6,8 +6,8 @@ from typing import Any
 
 
 def base_model(model: Any) -> Any:
-    """The transformers model under PEFT, DDP and torch.compile."""
-    for wrapper in ("_orig_mod", "module"):
+    """The transformers model under PEFT, DDP, FSDP and torch.compile."""
+    for wrapper in ("_orig_mod", "module", "_fsdp_wrapped_module"):
         model = model._modules.get(wrapper) or model
     return model.get_base_model() if is_adapter(model) and hasattr(model, "get_base_model") else model
 
@@ -33,12 +33,14 @@ def trainable_rows(layer: Any) -> set[int] | None:
     return None if any(weight.requires_grad for weight in layer.parameters()) else set()
 
 
-def unreadable(weight: Any) -> str | None:
-    """Why the values of `weight` cannot be read in this process."""
+def unreadable(weight: Any, layer: Any) -> str | None:
+    """Why the values of the layer's `weight` cannot be read in this process."""
     if weight.is_meta:
         return "on the meta device"
-    if hasattr(weight, "ds_id") or hasattr(weight, "placements") or weight.dim() != 2:
-        return "sharded"
     if not weight.is_floating_point() or weight.element_size() == 1 or hasattr(weight, "quant_state"):
         return "quantized"
+    # A tensor-parallel shard can be a plain parameter, which only its shape gives away.
+    widths = (vars(part).get("embedding_dim") or vars(part).get("in_features") for part in layer.modules())
+    if weight.dim() != 2 or len(weight) != row_count(layer) or weight.shape[1] not in widths:
+        return "sharded"
     return None

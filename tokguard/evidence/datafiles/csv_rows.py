@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -45,7 +46,8 @@ def _rows(source: Source, layout: _Layout) -> Rows:
         source.arguments["skiprows"] = layout.header
     header, line, _ = next(records, ([], 1, 0))
     columns = [name or f"Unnamed: {position}" for position, name in enumerate(header)]
-    if repeated := [position + 1 for position, name in enumerate(columns) if columns.count(name) > 1]:
+    counts = Counter(columns)
+    if repeated := [position + 1 for position, name in enumerate(columns) if counts[name] > 1]:
         raise source.error(f"columns {repeated[0]} and {repeated[1]} of the header share a name; rename one", line)
     source.types.update(dict.fromkeys(columns, pa.null()))
     width = len(columns)

@@ -8,6 +8,7 @@ from datetime import date
 from typing import Any
 
 import pyarrow as pa
+from datasets import Features
 
 from tokguard.evidence.datafiles.store import BATCH_ROWS
 
@@ -18,14 +19,26 @@ KEYS = "objects get the keys of other objects, set to null"
 CHANGED = "values change"
 
 
-def differences(ours: Any, theirs: Any, name: str, their_name: str) -> Iterator[tuple[int, str]]:
-    """Each row of one column that differs, and how. Both datasets have the same number of rows."""
-    mine, other = ours.select_columns([name]), theirs.select_columns([their_name])
-    raw_mine, raw_other = mine.with_format("arrow"), other.with_format("arrow")
-    for start in range(0, len(mine), BATCH_ROWS):
-        part = slice(start, start + BATCH_ROWS)
-        if not _same(raw_mine[part].column(0), raw_other[part].column(0)):
-            for row, pair in enumerate(zip(mine[part][name], other[part][their_name], strict=True), start):
+class Column:
+    """Taken from the table once. Each of a `Dataset`'s own methods costs as much as all of its columns."""
+
+    def __init__(self, table: Any, features: Any, name: str) -> None:
+        self.values, self._features, self._name = table.column(name), Features({name: features[name]}), name
+
+    def cells(self, start: int) -> list[Any]:
+        return self._features.decode_column(self.values.slice(start, BATCH_ROWS).to_pylist(), self._name)
+
+
+def table_of(dataset: Any) -> Any:
+    """Its rows, in their order."""
+    return dataset.with_format("arrow")[:]
+
+
+def differences(ours: Column, theirs: Column) -> Iterator[tuple[int, str]]:
+    """Each row that differs, and how. Both columns have the same number of rows."""
+    for start in range(0, len(ours.values), BATCH_ROWS):
+        if not _same(ours.values.slice(start, BATCH_ROWS), theirs.values.slice(start, BATCH_ROWS)):
+            for row, pair in enumerate(zip(ours.cells(start), theirs.cells(start), strict=True), start):
                 if how := _differs(*pair):
                     yield row, how
 

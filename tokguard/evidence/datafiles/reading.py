@@ -10,7 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from tokguard.evidence.datafiles.arrow_types import Unfit
 from tokguard.evidence.datafiles.names import Names
 from tokguard.evidence.datafiles.source import DataError, Source, as_windows_1252, identify
 from tokguard.evidence.datafiles.trial import DataFile, Trial, renamed_only
-from tokguard.evidence.datafiles.whole_datasets import could_be_hub_name, read_whole
+from tokguard.evidence.datafiles.whole_datasets import could_be_hub_name, list_folder, read_whole
 from tokguard.upstream import loading
 
 
@@ -68,16 +68,37 @@ def read_data(
         if whole := [path for path in paths if not os.path.isfile(path)]:
             if len(paths) > 1:
                 raise DataError(f"{whole[0]}: a folder or a Hub dataset cannot be joined with others; pass it alone")
-            return _whole(paths[0], folder, names, limit, split, options or {})
+            return _folder_or_hub(paths[0], folder, names, limit, split, options or {})
         if options:
             raise DataError(f"{paths[0]}: a file has no subsets; leave the subset out")
         if split not in (None, "train"):
             raise DataError(f"{paths[0]}: a file has no split {split!r}; leave the split out")
-        files = []
-        for path in paths:
-            with _blamed_on(path):
-                files.append(identify(path))
-        return _same_parquet(files, folder, names, limit) or _any_files(files, folder, names, limit)
+        return _files(paths, folder, names, limit)
+
+
+def _files(paths: Sequence[str], folder: Path, names: Names, limit: int | None) -> Data:
+    files = []
+    for path in paths:
+        with _blamed_on(path):
+            files.append(identify(path))
+    return _same_parquet(files, folder, names, limit) or _any_files(files, folder, names, limit)
+
+
+def _folder_or_hub(
+    name: str, folder: Path, names: Names, limit: int | None, split: str | None, options: Mapping[str, Any]
+) -> Data:
+    """The files of a folder are read as each would be by itself."""
+    listing = list_folder(name, folder, split, options)
+    if listing.files:
+        data = _files(listing.files, folder, names, limit)
+    else:
+        data = _whole(name, folder, names, limit, split, options)
+    if not (left_out := listing.left_out):
+        return data
+    listed = ", ".join(left_out[:4]) + (f" and {len(left_out) - 4:,} more files" if len(left_out) > 4 else "")
+    cause = f"it leaves out {listed}, since it takes files of one type, and by their names if those name a split"
+    remedy = "convert the files to one type and name them alike, or name each of them in data_files"
+    return replace(data, files=[*data.files, DataFile(name, "folder", causes=(cause,), remedy=remedy)])
 
 
 def _expand(name: str) -> list[str]:

@@ -6,7 +6,7 @@ import errno
 import glob
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -19,10 +19,12 @@ from tokguard.evidence.datafiles import difference
 from tokguard.evidence.datafiles.names import Names
 from tokguard.evidence.datafiles.source import FORMATS, RESAVE, Source
 from tokguard.evidence.datafiles.store import BATCH_ROWS, write
+from tokguard.evidence.hits import column_named
 from tokguard.upstream import loading
 
 # `datasets` reads a JSON file that it cannot parse in pieces into memory, several times over.
 _SAFE_TO_FAIL = 32 * 2**20
+_COLUMNS_NAMED = 8
 _DROP_EMPTY = ".filter(lambda row: any(value is not None for value in row.values()))"
 
 
@@ -54,7 +56,7 @@ class _Outcome:
     misread: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For each column, the first row that differs and how."""
 
-    def spoils(self, columns: list[str]) -> bool:
+    def spoils(self, columns: Iterable[str]) -> bool:
         return self.refused or self.out_of_shape or any(column in self.misread for column in columns)
 
 
@@ -65,6 +67,7 @@ class Trial:
         self._sources, self._rows, self._names, self._scratch, self._cut = sources, rows, names, scratch, cut
         self._first = sources[0]
         self._columns = list(dict.fromkeys(key for source in sources for key in source.types))
+        self._table, self._own_features = difference.table_of(rows), rows.features
 
     def verdict(self) -> DataFile:
         first, sources, columns = self._first, self._sources, self._columns
@@ -72,7 +75,7 @@ class Trial:
         plain = self._attempt(FORMATS.get(first.suffix, first.format), {}, filtered=False)
         used = [key for key in columns if self._names.meant(key)] if self._names.suffice(columns) else columns
         unused = not plain.spoils(used) and not first.renames
-        matter = columns if unused else used
+        matter = dict.fromkeys(columns if unused else used)
         if not plain.spoils(matter):
             return renamed_only(sources) if first.renames else DataFile(name, first.format)
 
@@ -85,7 +88,7 @@ class Trial:
                 break
         misread = {key: found for key, found in misread.items() if key in matter}
         oddities = {} if unused else {cause: fix for source in sources for cause, fix in source.oddities.items()}
-        causes = [*oddities, *(f"in {key!r}, {how}" for key, (_, how) in misread.items())]
+        causes = [*oddities, *_misreadings(misread)]
         return DataFile(
             name,
             first.format,
@@ -119,10 +122,10 @@ class Trial:
 
     def _feature(self, key: str, misread: dict[str, tuple[int, str]]) -> Any:
         name = self._first.renames.get(key, key)
-        feature, kind = self._rows.features[name], self._rows.data.schema.field(name).type
+        feature, kind = self._own_features[name], self._table.column(name).type
         if self._first.format == "csv":
             # pandas has no whole number or boolean that can be missing.
-            gaps = self._rows.data.column(name).null_count
+            gaps = self._table.column(name).null_count
             if gaps and kind == pa.int64():
                 return datasets.Value("float64")
             return datasets.Value("string") if gaps and kind in (pa.bool_(), pa.null()) else feature
@@ -166,10 +169,10 @@ class Trial:
             return _Outcome(out_of_shape=True)
         if "__index_level_0__" in loaded.column_names and "__index_level_0__" not in self._columns:
             return _Outcome(out_of_shape=True)
-        outcome = _Outcome()
+        outcome, features, table = _Outcome(), loaded.features, difference.table_of(loaded)
         for key in self._columns:
-            name = self._first.renames.get(key, key)
-            for found in islice(difference.differences(self._rows, loaded, name, key), 1):
+            ours = difference.Column(self._table, self._own_features, self._first.renames.get(key, key))
+            for found in islice(difference.differences(ours, difference.Column(table, features, key)), 1):
                 outcome.misread[key] = found
         return outcome
 
@@ -205,6 +208,11 @@ def _name(sources: list[Source]) -> str:
     if len(sources) > 3:
         return f"{sources[0].name} and {len(sources) - 1} more files"
     return ", ".join(source.name for source in sources)
+
+
+def _misreadings(misread: dict[str, tuple[int, str]]) -> list[str]:
+    shown = [f"in {column_named(key)}, {how}" for key, (_, how) in islice(misread.items(), _COLUMNS_NAMED)]
+    return shown if len(misread) == len(shown) else [*shown, f"{len(misread) - len(shown):,} more columns are misread"]
 
 
 def _header_causes(source: Source) -> tuple[str, ...]:

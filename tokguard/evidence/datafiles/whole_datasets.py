@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from tokguard.evidence.datafiles.store import BATCH_ROWS, write
 from tokguard.evidence.hits import clipped
 
 _FILE_SUFFIXES = {*FORMATS, ".txt", ".arrow", ".xlsx", ".zip"}
+_NOT_DATA = ("config.json", "dataset_info.json", "dataset_infos.json", "metadata.csv", "metadata.jsonl")
 
 
 def could_be_hub_name(name: str) -> bool:
@@ -24,12 +26,50 @@ def could_be_hub_name(name: str) -> bool:
     return bool(shaped) and suffix_of(name) not in _FILE_SUFFIXES and not os.path.lexists(name.partition("/")[0])
 
 
+@dataclass(frozen=True)
+class Listing:
+    """What `load_dataset` makes of a folder of data files."""
+
+    files: list[str]
+    """Of the split. There are none where the folder is more than plain files in a format that we read."""
+    left_out: list[str]
+
+
+def list_folder(name: str, scratch: Path, split: str | None, options: Mapping[str, Any]) -> Listing:
+    if not os.path.isdir(name) or _is_saved(name):
+        return Listing([], [])
+    root = os.path.abspath(name)
+    try:
+        builder = datasets.load_dataset_builder(root, cache_dir=str(scratch / "cache"), **options)
+    except Exception as error:
+        raise DataError(f"{name}: {_failure(error, saved=False, local=True)}") from error
+    by_split = {str(key): [os.path.relpath(f, root) for f in files] for key, files in builder.config.data_files.items()}
+    card = Path(name, "README.md")
+    # A card that describes the dataset chooses the files, and may say how to parse them.
+    described = card.is_file() and re.search(rb"^(configs|dataset_info):", card.read_bytes(), re.MULTILINE) is not None
+    files = [os.path.join(name, file) for file in _split(name, by_split, split)]
+    plain = not described and all(suffix_of(file) in FORMATS for file in files)
+    used = {file for files in by_split.values() for file in files}
+    unused = [] if described or options else [file for file in _data_files(root) if file not in used]
+    return Listing(files if plain else [], unused)
+
+
+def _data_files(root: str) -> list[str]:
+    found = (path.relative_to(root) for path in Path(root).rglob("*") if suffix_of(path.name) in FORMATS)
+    visible = (path for path in found if not any(part.startswith((".", "__")) for part in path.parts))
+    return sorted(str(path) for path in visible if path.name not in _NOT_DATA)
+
+
+def _is_saved(folder: str) -> bool:
+    return any(Path(folder, file).is_file() for file in ("state.json", "dataset_dict.json"))
+
+
 def read_whole(
     name: str, scratch: Path, limit: int | None, split: str | None, options: Mapping[str, Any]
 ) -> tuple[Any, bool]:
     """A copy of the rows under `scratch`, so that later steps write no cache files into the user's folder."""
     local, streaming = os.path.isdir(name), limit is not None
-    saved = local and any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json"))
+    saved = local and _is_saved(name)
     if saved and options:
         raise DataError(f"{name}: a saved dataset has no subsets; leave the subset out")
     try:

@@ -56,7 +56,8 @@ class TokGuardPlugin(BasePlugin):
         if self._run:
             self._run.close()
         self._run = self._start(cfg)
-        self._run.before_data(preprocess=preprocess)
+        with self._run.guard.hook("token-flags", "bad-row"):
+            self._run.before_data(preprocess=preprocess)
 
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
         # A script that calls axolotl's functions by itself may never fire `load_datasets`.

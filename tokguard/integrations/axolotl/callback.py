@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tokguard.guard.run import Guard, Split
+from tokguard.guard.run import Guard
+from tokguard.guard.verification import SAVE_RULES
 from tokguard.integrations.callback import TokGuardCallback
 from tokguard.integrations.saves import verified_push, verified_save
-from tokguard.report import Report
 
 
 class AxolotlCallback(TokGuardCallback):
@@ -18,18 +18,13 @@ class AxolotlCallback(TokGuardCallback):
     def __init__(self, guard: Guard, on_start: Callable[[], None], *, checked: bool, pieces: bool) -> None:
         super().__init__()
         self._guard, self._checked_at_start = guard, checked
-        self._on_start, self._pieces = on_start, pieces
+        self._on_start = on_start
+        self._adjust = lambda preparation: replace(preparation, pieces=pieces, numbered=False)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         super().on_train_begin(args, state, control, **run)
-        self._on_start()
-
-    def _split(self, name: str | None, loader: Any, args: Any) -> tuple[Split, Report]:
-        split, report = super()._split(name, loader, args)
-        for field in ("preparation", "stream_preparation"):
-            if preparation := getattr(split, field):
-                setattr(split, field, replace(preparation, pieces=self._pieces, numbered=False))
-        return split, report
+        with self._guard.hook(*SAVE_RULES):
+            self._on_start()
 
 
 def verify_saves(trainer: Any, guard: Guard) -> None:

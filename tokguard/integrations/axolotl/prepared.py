@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from tokguard.evidence.collation import Collator
 from tokguard.evidence.left_out import LeftOut
-from tokguard.evidence.preparation import Collator, inferred
+from tokguard.evidence.preparation import inferred
 from tokguard.evidence.sequences import OUT_OF_SIGHT
 from tokguard.evidence.table import Positions, StoredRows
 from tokguard.guard.judge import judge, rules_on, shielded
-from tokguard.guard.run import Split
+from tokguard.guard.splits import Split
 from tokguard.integrations.axolotl.lineage import Lineage
 from tokguard.integrations.axolotl.raw import entries
 from tokguard.integrations.axolotl.wording import PreparedConfig

@@ -12,15 +12,15 @@ from typing import Any
 from tokguard.config import GuardConfig
 from tokguard.evidence import Unavailable
 from tokguard.evidence.datafiles import read_data
-from tokguard.evidence.head import Head
+from tokguard.evidence.head import MustBeWatched, read_ahead
 from tokguard.evidence.layout import Layout
 from tokguard.evidence.rows import RowScan
-from tokguard.evidence.table import Rows, StoredRows, rows_of
+from tokguard.evidence.table import Rows, StoredRows
 from tokguard.guard.judge import judge, rules_on, shielded, skip
 from tokguard.guard.ranks import current_share
 from tokguard.integrations.axolotl.conversations import scan_of_conversations
 from tokguard.report import Report, merged
-from tokguard.upstream import axolotl, storage
+from tokguard.upstream import axolotl
 
 
 @dataclass
@@ -54,7 +54,9 @@ def _check(cfg: Any, entry: Any, split: str, tokenizer: Any, config: GuardConfig
         return skip(f"{name} is not a local dataset", RowScan)
     try:
         loaded = axolotl.load_rows(cfg, entry, split)
-        rows = Head(loaded).rows if storage.is_stream(loaded) else rows_of(loaded)
+        rows = read_ahead(loaded)
+    except MustBeWatched as state:
+        return skip(f"{name} is not read ahead, since {state}", RowScan)
     except Exception as error:  # axolotl is about to raise it too.
         unread = skip(f"axolotl cannot load {name} ({type(error).__name__})", RowScan)
         return merged([_why_unloadable(entry.path, config), unread])

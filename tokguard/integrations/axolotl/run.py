@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,13 @@ from datasets import Dataset
 from torch import nn
 
 from tokguard import catalogue
+from tokguard.evidence import Unchecked
+from tokguard.evidence.collation import Collator
 from tokguard.evidence.model import task_of
-from tokguard.evidence.preparation import Collator
 from tokguard.evidence.rows import RowScan
-from tokguard.guard.judge import skip
+from tokguard.guard.judge import skip, unchecked
 from tokguard.guard.run import Guard
+from tokguard.guard.verification import SAVE_RULES
 from tokguard.integrations.axolotl.callback import AxolotlCallback, verify_saves
 from tokguard.integrations.axolotl.ledger import TerminalLedger
 from tokguard.integrations.axolotl.prepared import Prepared
@@ -24,11 +27,12 @@ from tokguard.integrations.axolotl.tokenizer_copy import repair_flags
 from tokguard.integrations.axolotl.tracing import Tracing
 from tokguard.integrations.axolotl.wording import AxolotlConfig, PreparedConfig
 from tokguard.report import Report, Skipped, merged
-from tokguard.upstream import axolotl
+from tokguard.upstream import axolotl, storage
 from tokguard.upstream.patching import replaced
 
 _NEED_NO_TOKENIZER = {"dataset-empty", "bad-columns", "bad-row", "empty-content"}
 _MISTRAL_COMMON = "mistral-common's tokenizers have no added tokens or chat template to look at"
+_WITHOUT_MISTRAL_COMMON = "set `tokenizer_use_mistral_common: false`, if the model comes with a tokenizer.json"
 
 
 class Run:
@@ -56,11 +60,13 @@ class Run:
         if cfg.pretraining_dataset:
             parts.append(skip("`pretraining_dataset` is not read before it is tokenized", RowScan))
         if self._out_of_reach:
-            others = catalogue.rules().keys() - _NEED_NO_TOKENIZER
+            others = catalogue.rules().keys() - _NEED_NO_TOKENIZER - {"unchecked"}
             parts.append(Report(skipped=[Skipped(rule, _MISTRAL_COMMON) for rule in sorted(others)]))
             parts[-1].checked += ["the configuration"] * (not raw.report.checked)
+            parts.append(unchecked(config, Unchecked(_MISTRAL_COMMON, _WITHOUT_MISTRAL_COMMON)))
         traceable = not (cfg.rl or cfg.streaming or cfg.pretraining_dataset or self._out_of_reach)
-        ledger.conclude(merged(parts), verdict=self._out_of_reach or (preprocess and not traceable))
+        last_word = self._out_of_reach or (preprocess and not traceable)
+        ledger.conclude(replace(merged(parts), complete=False) if last_word else merged(parts), verdict=last_word)
         if traceable and hasattr(*axolotl.preparation_step()):
             self._tracing = Tracing(ledger, raw.checksums)
             traced = partial(self._traced, self._tracing, preprocess)
@@ -78,14 +84,19 @@ class Run:
         if self._tracing is None and not guard.report.checked and not guard.report.skipped:
             guard.ledger.note(skip("axolotl's `load_datasets` hook did not fire", RowScan))
         guard.adopt(trainer.processing_class)
-        now = _holds_tokens(trainer.train_dataset) and not task_of(trainer.model, trainer.args)
-        if now:
-            datasets, saves = (trainer.train_dataset, trainer.eval_dataset), trainer.args.should_save
-            self._check_prepared(*datasets, axolotl.collators(trainer), trainer.processing_class, trainer.model, saves)
+        now = False
+        with guard.hook():
+            collators = list(map(Collator, axolotl.collators(trainer)))
+            stored = _holds_tokens(trainer.train_dataset) and not any(collator.state for collator in collators)
+            if stored and not task_of(trainer.model, trainer.args):
+                datasets, saves = (trainer.train_dataset, trainer.eval_dataset), trainer.args.should_save
+                self._check_prepared(*datasets, collators, trainer.processing_class, trainer.model, saves)
+                now = True
         pieces = bool(cfg.pretraining_dataset) or any(entry.type == "completion" for _, entry in entries(cfg))
         trainer.add_callback(AxolotlCallback(guard, self.verify_output, checked=now, pieces=pieces))
         verify_saves(trainer, guard)
-        guard.before_save()
+        with guard.hook(*SAVE_RULES):
+            guard.before_save()
 
     def verify_output(self) -> None:
         """axolotl saves the tokenizer into the output folder by itself, before step 1 and at the end."""
@@ -94,7 +105,8 @@ class Run:
 
     def after_training(self) -> None:
         """Called before the final save, and again after it."""
-        self.verify_output()
+        with self.guard.hook(*SAVE_RULES):
+            self.verify_output()
         late_writer, self._late_writer = self._late_writer, None
         if late_writer is None:
             self.close()
@@ -113,8 +125,9 @@ class Run:
             if preprocess and _holds_tokens(result[0]) and not (cfg.reward_model or cfg.process_reward_model):
                 self.guard.adopt(tokenizer)
                 self.guard.no_weights, self.guard.knows_model_config = "`axolotl preprocess` loads no model", False
-                collators = [axolotl.padding_collator(tokenizer)] * 2
-                self._check_prepared(result[0], result[1], collators, tokenizer, nn.Module(), False)
+                collators = [Collator(axolotl.padding_collator(tokenizer))] * 2
+                with self.guard.hook():
+                    self._check_prepared(result[0], result[1], collators, tokenizer, nn.Module(), False)
             return result
 
         return prepare
@@ -137,4 +150,5 @@ class Run:
 
 
 def _holds_tokens(dataset: Any) -> bool:
-    return isinstance(dataset, Dataset) and {"input_ids", "labels"} <= set(dataset.column_names)
+    stored = isinstance(dataset, Dataset) and storage.transform(dataset) is None
+    return stored and {"input_ids", "labels"} <= set(dataset.column_names)

@@ -13,7 +13,7 @@ from typing import Any
 from tokguard.config import GuardConfig
 from tokguard.evidence import Unavailable
 from tokguard.evidence.files import MODEL, SETTINGS, Files, Unreadable
-from tokguard.evidence.flags import FlagTable, live_flags
+from tokguard.evidence.flag_tables import FlagTable, live_flags
 from tokguard.guard.judge import shielded
 from tokguard.guard.tokenizer import mend_flags
 from tokguard.repair import edits
@@ -27,7 +27,7 @@ def repair_flags(cfg: Any, tokenizer: Any, config: GuardConfig) -> Report:
     The copy is named after its content, because axolotl keys its prepared rows on that path.
     """
     found, repaired = mend_flags(tokenizer, config)
-    report = Report([finding for finding in found.findings if finding.fixed] + problems(found), found.skipped)
+    report = replace(found, findings=[finding for finding in found.findings if finding.fixed] + problems(found))
     if not repaired:
         return report
     original, trouble = cfg.tokenizer_config, Report()
@@ -37,7 +37,7 @@ def repair_flags(cfg: Any, tokenizer: Any, config: GuardConfig) -> Report:
             return report
     # As with a class that sets the flags by itself. The prepared rows will show whether they do harm.
     cfg.tokenizer_config = original
-    return merged([Report([replace(finding, fixed=False) for finding in report.findings], report.skipped), trouble])
+    return merged([replace(report, findings=[replace(finding, fixed=False) for finding in report.findings]), trouble])
 
 
 def _write_copy(cfg: Any, flags: FlagTable) -> Path:

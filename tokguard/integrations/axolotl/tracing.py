@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from tokguard.evidence.flags import live_flags
+from tokguard.evidence.flag_tables import live_flags
 from tokguard.guard.judge import shielded
 from tokguard.guard.ledger import Ledger
 from tokguard.integrations.axolotl.lineage import Lineage, Source

@@ -5,23 +5,24 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from datasets import IterableDatasetDict
 
 from tokguard.config import GuardConfig
+from tokguard.evidence.formatter import Formatter, Formatting
 from tokguard.evidence.handler_calls import Handler
-from tokguard.evidence.head import Head
+from tokguard.evidence.head import MustBeWatched, read_ahead
 from tokguard.evidence.layout import Layout
-from tokguard.evidence.rows import Formatter, RowScan
+from tokguard.evidence.rows import RowScan
 from tokguard.evidence.share import Share
-from tokguard.evidence.table import rows_of
 from tokguard.guard.handlers import StreamGuard, Verdicts
 from tokguard.guard.judge import enforce, judge, shielded
 from tokguard.integrations.fms.wording import FmsConfig
 from tokguard.mapping import guarded_map
 from tokguard.report import Report
-from tokguard.upstream import fms, storage
+from tokguard.upstream import fms
 
 Step = Callable[..., Any]
 _KEEP = "keep"
@@ -71,9 +72,9 @@ class _Guarded:
 
     def _check_nulls(self, formatter: Formatter) -> None:
         """A Jinja template prints a null as the word None, and raises nothing."""
-        rows = Head(self._rows).rows if storage.is_stream(self._rows) else rows_of(self._rows)
-        scan, report = RowScan(rows, None, formatter=formatter, layout=Layout("formatted")), Report()
-        with shielded(report, "bad-row"):
+        report = Report()
+        with shielded(report, "bad-row"), suppress(MustBeWatched):
+            scan = RowScan(read_ahead(self._rows), None, formatter=Formatting.of(formatter), layout=Layout("formatted"))
             scan.run(Share())
             report = judge(self._config, scan)
         enforce(report, self._config)

@@ -34,8 +34,9 @@ def guarding(config: GuardConfig) -> Iterator[None]:
 
 def _after_repair(guard: Guard, process: Callable[..., Any]) -> Callable[..., Any]:
     def repair_and_process(data_args: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
-        guard.adopt(kwargs.get("processor") or tokenizer)
-        guard.repair_flags()
+        with guard.hook("token-flags"):
+            guard.adopt(kwargs.get("processor") or tokenizer)
+            guard.repair_flags()
         try:
             # The ranks take turns, and each must get its own to meet the same fault.
             with sft.barriers_kept_on_error() if current_share().size > 1 else nullcontext():

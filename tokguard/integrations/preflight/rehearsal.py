@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from tokguard.evidence.model import ModelFacts, RowsAndBounds
 from tokguard.evidence.origin import locate
 from tokguard.evidence.saved import Reloaded, SavedForm
 from tokguard.evidence.sequences import SequenceScan
-from tokguard.guard.checkpoint import open_base
+from tokguard.guard.checkpoint import code_not_run, open_base
 from tokguard.guard.judge import judge, skip
 from tokguard.guard.preflight import PreflightGuard
 from tokguard.guard.run import DATA_EVIDENCE
@@ -62,12 +62,14 @@ def _rehearse(plan: Plan, config: GuardConfig, formatter: Any, scratch: Path) ->
     with undisturbed():
         base = open_base(config.base, plan.trust_remote_code) if config.base else None
         checkpoint = Checkpoint(Files(folder), plan.model, trust_remote_code=plan.trust_remote_code, base=base)
-        damage = judge(config, _without_weights(checkpoint))
+        damage = merged([judge(config, _without_weights(checkpoint)), code_not_run(checkpoint)])
         if checkpoint.tokenizer is None:
             if damage.ok:
                 raise checkpoint.damage.serious[0]
             unchecked = skip("the tokenizer does not load", *DATA_EVIDENCE)
-            return Rehearsal(merged([damage, *files, unchecked, Report(checked=[plan.model])]), splits[0])
+            return Rehearsal(
+                merged([damage, *files, unchecked, Report(checked=[plan.model], complete=False)]), splits[0]
+            )
         drift = judge(config, BaseComparison(checkpoint, base)) if base and not checkpoint.seal else Report()
         settings = dict(plan.settings)
         if template := settings.get("chat_template_path"):
@@ -108,7 +110,9 @@ def _through_the_trainer(
             stop = f"TRL stops with {type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
             if guard.report.ok:
                 raise CannotRun(_abridged(stop), _retold(guard.report, splits).findings) from error
-            return merged([_retold(guard.report, splits), skip(_abridged(stop, 200), *_AFTER_PREPARATION)]), None
+            return merged(
+                [_retold(guard.report, splits), Report(complete=False), skip(_abridged(stop, 200), *_AFTER_PREPARATION)]
+            ), None
     # Its warnings about attention kernels concern the stand-in.
     warned = [f"TRL warns: {_abridged(text)}" for text in said if "attention" not in text.lower()]
     sequences = guard.train.sequences if guard.train else None
@@ -118,7 +122,7 @@ def _through_the_trainer(
 
 def _retold(report: Report, splits: Sequence[PlannedRows]) -> Report:
     findings = [retold(finding, splits[-1 if finding.where else 0]) for finding in report.findings]
-    return Report(findings, report.skipped, [" and ".join(rows.coverage for rows in splits)], report.summary)
+    return replace(report, findings=findings, checked=[" and ".join(rows.coverage for rows in splits)])
 
 
 def _without_weights(checkpoint: Checkpoint) -> Damage:

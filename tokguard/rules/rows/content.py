@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tokguard.catalogue import Problem, Scale, rule
+from tokguard.catalogue import Problem, Scale, also, rule
+from tokguard.report import Severity
 
 if TYPE_CHECKING:
+    from tokguard.evidence.model import RowsAndBounds
     from tokguard.evidence.rows import RowScan
     from tokguard.evidence.sequences import SequenceScan
 
@@ -65,7 +67,12 @@ def bad_columns(scan: RowScan) -> Iterator[Problem]:
             "set tokenizer.chat_template, or start from the model's instruct version",
         ),
     }[layout.flaw]
-    yield Problem(message, help=advice, details=[("columns", ", ".join(scan.rows.columns) or "none")])
+    columns = [("columns", ", ".join(scan.rows.columns) or "none")]
+    if scan.header_may_be_a_row:
+        hint = "if these are the cells of a row, give the file a header"
+        yield Problem(message, help=advice, details=[("header", hint)], excerpts=columns)
+    else:
+        yield Problem(message, help=advice, details=columns)
 
 
 @rule("unknown-role", Scale.SHARE_WARNING)
@@ -77,7 +84,7 @@ def unknown_role(scan: RowScan) -> Iterator[Problem]:
     out, is no alarm.
     """
     for fault, hits in scan.having("role"):
-        yield hits.problem(fault.what, help=fault.fix)
+        yield hits.problem(fault.what, help=fault.fix, few_rows_prove=hits.are_all)
 
 
 @rule("bad-row")
@@ -85,9 +92,21 @@ def bad_row(scan: RowScan) -> Iterator[Problem]:
     """A row holds a null or a value of the wrong type, or the chat template refuses it.
 
     One such row ends the run, or is trained on as the word None. Null content beside tool calls is normal.
+    Rows that kept a batch dimension from `return_tensors` count too, unless the collator or the model copes with it.
     """
     for fault, hits in scan.having("bad"):
         yield hits.problem(fault.what, help=fault.fix or "correct these rows, or remove them with dataset.filter(...)")
+
+
+@also("bad-row")
+def kept_batch_dimension(data: RowsAndBounds) -> Iterator[Problem]:
+    if (hits := data.with_batch_dimension) and (fails := data.fails_on_batch_dimension) is not False:
+        yield hits.problem(
+            "rows keep a batch dimension, so batches have the shape (rows, 1, tokens)",
+            cause="the tokenizer was called on one text with return_tensors",
+            help="tokenize without return_tensors, and leave it to the collator to make tensors",
+            at_most=Severity.ERROR if fails else Severity.WARNING,
+        )
 
 
 @rule("empty-content", Scale.SHARE_WARNING)
@@ -109,7 +128,7 @@ def content_dropped(scan: RowScan) -> Iterator[Problem]:
     reasoning of earlier turns are by design.
     """
     for fault, hits in scan.having("dropped"):
-        yield hits.problem(fault.what, help=fault.fix)
+        yield hits.problem(fault.what, help=fault.fix, few_rows_prove=hits.are_all)
 
 
 @rule("special-token-in-text", Scale.WARNING)
@@ -125,6 +144,7 @@ def special_token_in_text(scan: RowScan) -> Iterator[Problem]:
             yield hits.problem(
                 f"messages hold the control token {fault.what}",
                 help="remove it from the content; the chat template writes the control tokens itself",
+                few_rows_prove=fault.kind == "marker",
             )
 
 

@@ -1,0 +1,234 @@
+"""One dataset, judged from what the taps see of it while the host reads it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tokguard.config import GuardConfig
+from tokguard.evidence import Unavailable
+from tokguard.evidence.collation import Collator, SeenBatch
+from tokguard.evidence.model import RowsAndBounds
+from tokguard.evidence.preparation import Preparation, inferred
+from tokguard.evidence.rows import RowScan
+from tokguard.evidence.sequences import SequenceScan
+from tokguard.evidence.share import Share
+from tokguard.evidence.table import HeldRows, Row
+from tokguard.guard.judge import judge, our_failure, rules_on, shielded, skip
+from tokguard.guard.lots import BatchLot, RawLot, Reader, first_of
+from tokguard.guard.ranks import current_share
+from tokguard.guard.splits import ENOUGH_ROWS, LossSetting, RawSetting, Split, judge_raw
+from tokguard.guard.tally import Tally
+from tokguard.guard.taps import Broken, Collating, CollatorTap, Dropped, Formatted, RawRow, Taps, untapped
+from tokguard.isolation.mailbox import Mailbox
+from tokguard.report import Report, merged
+from tokguard.upstream import loaders, sft, storage
+
+LOT = 1000
+
+
+class Watch:
+    def __init__(self, config: GuardConfig, where: str | None) -> None:
+        self.taps, self._config, self._where = Taps(config, where), config, where
+        self.adjust: Callable[[Preparation], Preparation] | None = None
+        """A host's say in how the rows of a lot were prepared."""
+        self.raw_setting: RawSetting | None = None
+        """Set where a tap sees the raw rows."""
+        self.loss_setting: LossSetting | None = None
+        self._split = Split(where)
+        self._mailbox: Mailbox | None = None
+        self._failures: list[Report] = []
+        self._again: bool = False
+        self._begin()
+
+    @property
+    def attached(self) -> bool:
+        return self._mailbox is not None
+
+    def attach(self, split: Split, loader: Any, args: Any, *, training: bool) -> None:
+        """Start to record. `loader` is the DataLoader itself."""
+        self.detach()
+        self._begin()
+        dataset, shares = loaders.dataset_of(loader)
+        self._split, self._args, self._packing = split, args, sft.packs(args, training=training)
+        self._collator = Collator(untapped(loader.collate_fn))
+        self._stream, self._one_of_several = storage.is_stream(dataset), shares or current_share().size > 1
+        self._counts_rows = self._stream and self.raw_setting is None and not sft.is_sft(args) and not shares
+        known = split.preparation
+        self._places = known.collation.places if known and not known.packed else None
+        self._numbered = self._stream or known is None or (known.numbered and not known.packed)
+        self._mailbox = self.taps.mailbox = Mailbox(from_workers=loader.num_workers > 0)
+        numbered = self._numbered and self._places is None and not loader.num_workers
+        loader.collate_fn = CollatorTap(self._collator, self.taps, numbered=numbered)
+
+    def detach(self) -> None:
+        if self._mailbox:
+            self._mailbox.close()
+        self._mailbox = self.taps.mailbox = None
+
+    def collect(self) -> None:
+        """Take in what the taps have seen."""
+        for number, event in self._mailbox.collect() if self._mailbox else ():
+            reader = self._readers[number]
+            if isinstance(event, RawRow):
+                reader.raw.rows[event.position] = event.row
+            elif isinstance(event, Formatted):
+                reader.raw.texts[event.position] = {"text": event.text}
+            elif isinstance(event, Dropped):
+                reader.prepared.dropped += event.positions
+            elif isinstance(event, Collating):
+                self._hold(reader, event)
+            elif isinstance(event, Broken):
+                self._trouble = replace(skip(our_failure(event.error), RowScan, SequenceScan), complete=False)
+            else:
+                self._failures.append(event)
+
+    def show_first_batches(self, split: Split) -> Report:
+        """Give the split what has been seen so far, and judge the raw rows of that."""
+        self.collect()
+        self._split, report = split, Report()
+        first = min((number for number, reader in self._readers.items() if reader.prepared), default=None)
+        if first is None:
+            return report
+        reader = self._readers[first]
+        if known := split.preparation and split.preparation.having_seen(reader.prepared.batches):
+            split.preparation = known
+            return report
+        if split.rows is None and self.raw_setting and reader.raw:
+            setting = self._raw_setting_for(reader.raw)
+            report = judge_raw(split, first_of(reader.raw.rows), setting, Share(), enough=ENOUGH_ROWS)
+        # A scan of other rows must not be asked about these.
+        split.raw = split.raw if split.rows is None else None
+        split.preparation, split.few = self._preparation(reader.prepared, first_of(reader.prepared.rows)), True
+        return report
+
+    def judge_lots(self, *, at_end: bool = False) -> Report | None:
+        """The findings so far, if another lot was full. A share is first told when there are enough rows for one."""
+        judged = False
+        for number, reader in self._readers.items():
+            if reader.raw and self.raw_setting and (at_end or len(reader.raw) >= self._size(self._raw)):
+                lot, reader.raw, judged = reader.raw, RawLot(), True
+                self._raw.add(self._judge_raw(lot).findings, len(lot), place=self._place(number), again=self._again)
+            if reader.prepared and (at_end or len(reader.prepared) >= self._size(self._prepared)):
+                rows, reader.prepared, judged = reader.prepared, BatchLot(), True
+                found = self._judge_prepared(rows).findings
+                self._prepared.add(found, len(rows), place=self._place(number), again=self._again)
+        return self.so_far() if judged else None
+
+    def end_pass(self) -> Report | None:
+        """The rows of later passes are judged too, since they may be new ones, but are not counted again."""
+        self.collect()
+        report = self.judge_lots(at_end=True)
+        self._again = self._again or self._prepared.rows > 0
+        for reader in self._readers.values():
+            reader.collated = 0
+        if self._mailbox:
+            self._mailbox.tidy()
+        return report
+
+    def coverage(self) -> list[str]:
+        seen, split = max(self._raw.rows, self._prepared.rows), self._split
+        early = split.sequences.rows.total if split.sequences and not split.sequences.collation.watched else 0
+        name = self._where or ("the stream" if self._stream else "the training set")
+        return [f"{seen:,} rows of {name} as they passed"] if seen > early else []
+
+    def failures(self) -> Report:
+        """Those of the user's code that a tap has named since the last call."""
+        self.collect()
+        found, self._failures = merged(self._failures), []
+        return found
+
+    def errors_in_last_rows(self) -> Report:
+        """Of a stream, in each process that reads it."""
+        lots = [reader.raw for reader in self._readers.values() if reader.raw]
+        if self.raw_setting is None:
+            return Report()
+        if self.taps.last and not lots:
+            lots = [RawLot({self.taps.last.position: self.taps.last.row})]
+        parts = [self._judge_raw(RawLot(dict([max(lot.rows.items())]))) for lot in lots]
+        errors = [finding for part in parts for finding in part.findings if finding.rule.startswith("bad-")]
+        return Report([replace(finding, count=None, total=None) for finding in errors])
+
+    def judge_waiting_rows(self) -> Report:
+        """What is wrong with the prepared rows that no lot has been made of yet."""
+        return merged(self._judge_prepared(reader.prepared) for reader in self._readers.values() if reader.prepared)
+
+    def _begin(self) -> None:
+        self._readers: dict[int, Reader] = defaultdict(Reader)
+        self._raw, self._prepared = Tally(), Tally()
+        self._again = False
+        self._trouble, self._pieces = Report(), False
+        self.saw_id_out_of_range = False
+
+    def _hold(self, reader: Reader, event: Collating) -> None:
+        lot, positions = reader.prepared, event.positions
+        if positions and self._places is not None and max(positions) < len(self._places):
+            positions = self._places[positions].tolist()
+        lot.numbered &= self._numbered and (positions is not None or self._counts_rows)
+        rows = dict(
+            zip(positions or range(reader.collated, reader.collated + len(event.rows)), event.rows, strict=True)
+        )
+        reader.collated += len(event.rows)
+        lot.rows |= rows
+        self.saw_id_out_of_range |= any(map(self._is_out_of_range, event.rows))
+        if event.batch is not None:
+            lot.batches.append(SeenBatch(rows, event.batch))
+
+    def _is_out_of_range(self, row: Row) -> bool:
+        with suppress(Unavailable, TypeError):  # The other rules name rows that are not lists of ids.
+            if self.loss_setting and (ids := row.get("input_ids")):
+                return max(ids) >= self.loss_setting.bounds.size or min(ids) < 0
+        return False
+
+    def _size(self, tally: Tally) -> int:
+        return LOT if tally.rows else ENOUGH_ROWS
+
+    def _place(self, worker: int) -> str | None:
+        shares = [f"dataloader worker {worker}"] if len(self._readers) > 1 else []
+        shares += [f"rank {current_share().rank}"] if self._one_of_several else []
+        return f"the share of {' of '.join(shares)}" if shares and self._stream else None
+
+    def _raw_setting_for(self, lot: RawLot) -> RawSetting:
+        assert self.raw_setting is not None
+        formatter = self.raw_setting.formatter
+        return replace(self.raw_setting, formatter=formatter and replace(formatter, outputs=HeldRows(lot.texts)))
+
+    def _judge_raw(self, lot: RawLot) -> Report:
+        report, setting, known = Report(), self._raw_setting_for(lot), self._split.raw
+        with shielded(self._trouble, *rules_on(RowScan)):
+            if known is None:
+                return judge_raw(Split(self._where), HeldRows(lot.rows), setting, Share())
+            report = judge(self._config, known.on(HeldRows(lot.rows), setting.formatter), where=self._where)
+        return report
+
+    def _preparation(self, lot: BatchLot, rows: HeldRows) -> Preparation:
+        start = inferred(rows, self._args, self._packing, self._collator)
+        follows = self.taps.in_order and lot.numbered
+        dropped = np.array(lot.dropped if follows else [], dtype=np.int64)
+        collation = replace(start.collation, seen=lot.batches)
+        numbered = lot.numbered and not self._packing
+        found = replace(start, collation=collation, numbered=numbered, pieces=start.pieces or self._pieces)
+        found = replace(found, dropped=dropped, sees_dropped=follows)
+        return self.adjust(found) if self.adjust else found
+
+    def _judge_prepared(self, lot: BatchLot) -> Report:
+        report, setting = Report(), self.loss_setting
+        with shielded(self._trouble if setting else Report(), *rules_on(SequenceScan)):
+            if setting:
+                scan = SequenceScan(self._preparation(lot, first_of(lot.rows)), setting.markers)
+                scan.run(Share())
+                evidence = [scan, RowsAndBounds(scan, setting.bounds)] if scan.total else []
+                report = judge(self._config, *evidence, where=self._where)
+                self._trouble.complete &= report.complete
+                # The last lot may be too small to show it.
+                self._pieces |= scan.total >= ENOUGH_ROWS and scan.in_pieces
+        return report
+
+    def so_far(self) -> Report:
+        findings = [*self._raw.findings(self._config), *self._prepared.findings(self._config)]
+        return merged([Report(findings), self._trouble if not self._trouble.complete else Report()])

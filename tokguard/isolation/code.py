@@ -1,0 +1,95 @@
+"""Whose code a function or class is, and what its bytecode names and does."""
+
+from __future__ import annotations
+
+import dis
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent.parent) + os.sep, "<frozen")
+_LASTING_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR")
+_ITEM_WRITES = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "INPLACE_")
+
+
+def is_library(filename: str) -> bool:
+    return filename.startswith(_LIBRARY_FOLDERS) or "site-packages" in filename or "dist-packages" in filename
+
+
+def module_of(value: object) -> str:
+    """For a module, its own name."""
+    name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+    return name if name and isinstance(name, str) else "builtins"  # On Cython's function type it is a descriptor.
+
+
+def package_of(value: object) -> str:
+    return module_of(value).partition(".")[0]
+
+
+def is_own(value: type | types.ModuleType | types.FunctionType) -> bool:
+    """Whether the user wrote it, as opposed to installing it."""
+    if isinstance(value, types.FunctionType):
+        return not is_library(value.__code__.co_filename)
+    name = module_of(value)
+    home = sys.modules.get(name) or sys.modules.get(package_of(value))
+    return name == "__main__" or home is None or not is_library(getattr(home, "__file__", None) or "<frozen")
+
+
+@dataclass
+class Bytecode:
+    """Of a function, with the functions and comprehensions inside it."""
+
+    names: set[str] = field(default_factory=set)
+    """Globals, attributes and imports."""
+    globals: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
+    texts: set[str] = field(default_factory=set)
+    """String constants, among them the names of keyword arguments."""
+    assigns: str | None = None
+    """A global, a variable of an enclosing function or an attribute that it sets."""
+    writes_items: bool = False
+    """It has `x[i] = ...`, `del x[i]` or `x += ...`."""
+
+
+@lru_cache(maxsize=256)
+def read_bytecode(code: types.CodeType) -> Bytecode:
+    found = Bytecode()
+    for part in _with_inner(code):
+        found.names.update(part.co_names)
+        for constant in part.co_consts:
+            items = constant if isinstance(constant, tuple | frozenset) else [constant]
+            found.texts.update(item for item in items if isinstance(item, str))
+        outer = set(code.co_freevars) & set(part.co_freevars)
+        for step in dis.get_instructions(part):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                found.globals.add(step.argval)
+            elif step.opname == "IMPORT_NAME":
+                found.imports.add(step.argval)
+            elif step.opname in _LASTING_WRITES or (
+                step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in outer
+            ):
+                found.assigns = step.argval
+            elif step.opname.startswith(_ITEM_WRITES) or (step.opname == "BINARY_OP" and step.argrepr.endswith("=")):
+                found.writes_items = True
+    return found
+
+
+def closure_of(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    """The variables of enclosing functions that it uses, and that have a value by now."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:
+            continue
+
+
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_inner(constant)
