@@ -7,7 +7,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export AXOLOTL_DO_NOT_TRACK := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint test-hosts $(HOSTS:%=test-%) bench docs
+.PHONY: demo test lint test-hosts $(HOSTS:%=test-%) test-releases bench docs
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,10 @@ test-hosts: $(HOSTS:%=test-%) .venv/ready
 
 $(HOSTS:%=test-%): test-%: .venvs/%/ready
 	PATH="$(CURDIR)/.venvs/$*/bin:$$PATH" python -m pytest -n $(JOBS) --dist loadfile -m "not current_stack"
+
+# A short list of runs on each minor release of TRL. RELEASES="0.21 1.3" picks some.
+test-releases: .venv/ready .venvs/fms/ready
+	$(BIN)/python tests/releases/run.py --jobs $(JOBS) $(RELEASES)
 
 bench: .venv/ready .venvs/peers/ready
 	$(BIN)/python tests/benchmarks/run.py --peers .venvs/peers/packages $(ONLY)

@@ -1,8 +1,10 @@
+import cProfile
 import csv
 import gzip
 import io
 import json
 import os
+import pstats
 import subprocess
 import sys
 import tracemalloc
@@ -151,6 +153,37 @@ def test_a_folder_laid_out_like_a_hub_dataset_goes_through_load_dataset():
         read("repo")
     save("repo/train.jsonl", ROW * 3), save("repo/test.jsonl", ROW)
     assert [len(read("repo", **options).rows) for options in ({}, {"split": "test"}, {"limit": 2})] == [3, 1, 2]
+
+
+@pytest.mark.parametrize("content", [b"text;n\na;1\n", "text,n\né,1\n".encode("cp1252"), b"Export\n\ntext,n\na,1\n"])
+def test_a_file_in_a_folder_is_read_as_it_is_alone(content):
+    Path("repo").mkdir()
+    alone, inside = read(save("repo/train.csv", content)), read("repo")
+    assert (inside.rows.to_list(), inside.files, inside.locate(0)) == (
+        alone.rows.to_list(),
+        alone.files,
+        alone.locate(0),
+    )
+    assert inside.files[0].causes
+
+
+@pytest.mark.parametrize("files", [("a.jsonl", "b.jsonl", "more.csv"), ("train.jsonl", "test.jsonl", "more.jsonl")])
+def test_a_file_that_load_dataset_leaves_out_of_a_folder_is_named(files):
+    Path("repo").mkdir()
+    for name in files[:2]:
+        save(f"repo/{name}", ROW)
+    assert not any(file.causes for file in read("repo").files)
+    save(f"repo/{files[2]}", ROW)
+    assert files[2] in read("repo").files[-1].causes[0]
+
+
+def test_the_work_on_a_wide_table_grows_with_its_cells():
+    def calls(columns):
+        save("wide.csv", "\n".join(",".join(f"{cell}{i}" for i in range(columns)) for cell in ("c", "00", "00")))
+        (profile := cProfile.Profile()).runcall(read, "wide.csv")
+        return pstats.Stats(profile).total_calls
+
+    assert calls(400) < 6 * calls(100)
 
 
 @pytest.mark.parametrize("name", ["trian.jsonl", "train", "data/train", "dta/train", "other/train.csv.gz", "./a/b"])

@@ -16,6 +16,7 @@ import kit
 
 pytestmark = pytest.mark.slow
 TIMEOUT = 400  # ddp_timeout has no effect on a CPU.
+SOUND = ("stream", "dispatched", "fsdp1_sound", "fsdp2_sound")
 FAULTS = {
     "null_everywhere": ("bad-row", (20,)),
     "null_on_one_rank": ("bad-row", (5,)),
@@ -23,6 +24,10 @@ FAULTS = {
     "collator_fails_on_one_rank": ("collator-error", None),
     "empty_on_one_rank": ("dataset-empty", None),
     "callback": ("id-out-of-range", (9,)),
+    "watched_collator_masks_on_one_rank": ("stop-not-trained", None),
+    "dispatched_without_stop": ("stop-not-trained", None),
+    "fsdp1_untrained": ("token-untrained", None),
+    "fsdp2_untrained": ("token-untrained", None),
 }
 
 
@@ -54,7 +59,7 @@ def seen(folder):
     blank = {"messages": kit.dialogue("Anyone?", "")}
     kit.dataset(kit.chat_row, 3000, {1: blank, 1700: blank, 2999: blank}).save_to_disk(folder / "large")
     torchrun = "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {}"
-    return launch(torchrun, folder, "sound", "counts", "stream", *FAULTS)
+    return launch(torchrun, folder, "sound", "counts", *SOUND, "watched_stream", *FAULTS)
 
 
 def test_the_report_is_printed_once(seen):
@@ -79,8 +84,20 @@ def test_ranks_share_the_scan_and_merge_their_counts(seen):
         assert (found.rows, found.count, found.total) == ((1, 1700, 2999), 3, 3000)
 
 
-def test_a_sound_stream_trains(seen):
-    assert [kit.alarms(Report.from_json(result["report"])) for result in seen["stream"]] == [set(), set()]
+@pytest.mark.parametrize("scenario", SOUND)
+def test_a_sound_run_trains(seen, scenario):
+    reports = [Report.from_json(result["report"]) for result in seen[scenario]]
+    assert [(kit.alarms(report), report.complete) for report in reports] == [(set(), True)] * 2
+
+
+@pytest.mark.parametrize("scenario", ["fsdp1_sound", "fsdp2_sound"])
+def test_a_sharded_model_is_not_called(seen, scenario):
+    assert "forward pass" in dict(Report.from_json(seen[scenario][0]["report"]).skipped)["token-untrained"]
+
+
+def test_what_another_rank_sees_pass_reaches_the_first_ranks_report(seen):
+    found = kit.finding(Report.from_json(seen["watched_stream"][0]["report"]), "empty-content")
+    assert (found.rows, dict(found.details)["counted in"]) == ((15,), "the share of rank 1")
 
 
 @pytest.mark.parametrize("scenario", FAULTS)

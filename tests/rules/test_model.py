@@ -7,6 +7,8 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from tokguard.evidence.untrained import frozen_layers
+
 import kit
 from kit import chat_row, dataset, model_for, text_row
 from rules.trials import (
@@ -253,3 +255,49 @@ class TestStopNotConfigured:
         model = model_for(tok)
         tok.eos_token, model.generation_config.eos_token_id = "<|im_end|>", [2, 5]
         assert_trains(tok, rendered(tok), model=model)
+
+
+class TestTheForwardPass:
+    """Only a forward pass tells whether a token with look-alikes was trained."""
+
+    def set_up(self):
+        tok = small()
+        tok.add_tokens([NEW, "<zero>"])
+        model = model_for(tok)
+        head = model.lm_head.weight.requires_grad_(False)
+        head[-1], head[100:110] = 0, head[-2].clone()
+        return tok, dataset(lambda i: {"text": f"{kit.ask(i)}{NEW}<zero>"}), model
+
+    def test_names_the_token_and_switches_no_mode(self, monkeypatch):
+        tok, rows, model = self.set_up()
+        monkeypatch.setattr(type(model), "train", None)
+        assert NEW in kit.finding(judged(tok, rows, model=model), "token-untrained").message
+
+    def test_is_not_made_through_a_users_own_code(self):
+        tok, rows, model = self.set_up()
+        calls = []
+        model.model.register_forward_pre_hook(lambda *_: calls.append(1))
+        report = judged(tok, rows, model=model)
+        assert (calls, "<zero>" in kit.finding(report, "token-untrained").message) == ([], True)
+        assert "your own" in dict(report.skipped)["token-untrained"]
+
+    def test_that_fails_keeps_the_findings_already_made(self):
+        tok, rows, model = self.set_up()
+        model.model.norm.weight.data = torch.ones(3)
+        report = judged(tok, rows, model=model)
+        assert "<zero>" in kit.finding(report, "token-untrained").message
+        assert "raises RuntimeError" in dict(report.skipped)["token-untrained"]
+
+    def test_is_not_made_where_a_layer_would_learn_from_it(self):
+        tok, rows, model = self.set_up()
+        observer = torch.ao.quantization.MinMaxObserver()
+        model.model.norm = torch.nn.Sequential(model.model.norm, observer)
+        assert "would learn" in dict(judged(tok, rows, model=model).skipped)["token-untrained"]
+        assert observer.min_val.isinf()
+
+    def test_placeholder_weights_of_a_later_rank_are_not_judged(self, monkeypatch):
+        *_, model = self.set_up()
+        assert frozen_layers(model)
+        for name in ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING", "LOCAL_RANK"):
+            monkeypatch.setenv(name, "1")
+        assert not frozen_layers(model)

@@ -41,6 +41,8 @@ class Preparation:
     """The positions of the scanned rows are the user's own."""
     dropped: Positions = field(default_factory=lambda: NO_ROWS)
     sees_dropped: bool = False
+    uncut: bool = False
+    """The scanned rows are as long as they were tokenized."""
 
     def on(self, rows: Rows, **changes: Any) -> Preparation:
         """The same for other rows that go to the collator as they are."""
@@ -58,7 +60,7 @@ class Preparation:
 def observed(whole: Any, final: Any, args: Any, packing: bool, collator: Collator) -> Preparation:
     """For a dataset that was seen both before and after TRL truncated or packed it."""
     rows = StoredRows(whole)
-    start = replace(_unchanged(rows, args, collator), max_length=args.max_length, sees_dropped=True)
+    start = replace(_unchanged(rows, args, collator), max_length=args.max_length, sees_dropped=True, uncut=True)
     lost = [] if "labels" in final.column_names else [name for name in start.masks if name not in final.column_names]
     if packing:
         packed = start.collation.on(StoredRows(final))

@@ -156,7 +156,7 @@ class SequenceScan:
         if self.in_pieces:
             return NO_ROWS
         cut, measures = self.measures.marks["cut"], self.measures
-        if self.raw and self.raw.layout.kind != "tokens":
+        if self.preparation.uncut and self.raw and self.raw.layout.kind != "tokens":
             return cut
         rows = measures.per_sequence("row")[measures.per_sequence("length") == self.longest]
         usual_limit = _is_usual_limit(self.longest)

@@ -206,8 +206,11 @@ class Intake:
             if entry.final is stream:  # TRL passes it on as it is, and the user may count on that.
                 entry.final, watch.raw_setting = entry.given, None
             elif watch.raw_setting and loaders.takes_filters(entry.final):
-                watch.taps.in_order = repeatable and not entry.packing and not getattr(args, "shuffle_dataset", False)
-                entry.final = loaders.explaining(entry.final.filter(watch.taps.see_prepared), watch.taps.explain)
+                taps = watch.taps
+                batches, taps.drops_rows = loaders.steps_after(entry.final, taps.see_raw)
+                taps.shuffled = getattr(args, "shuffle_dataset", False)
+                taps.in_order = repeatable and not (entry.packing or taps.shuffled or (batches and taps.drops_rows))
+                entry.final = loaders.explaining(entry.final.filter(taps.see_prepared), taps.explain)
 
     def _tapped(self, entry: _Entry, *, one_shot: bool) -> Any:
         entry.split.watch = watch = self.guard.watching.new_watch(entry.split.name)

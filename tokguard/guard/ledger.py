@@ -35,7 +35,8 @@ class Ledger:
     def conclude(self, stage: Report, *, verdict: bool = False, crash: BaseException | None = None) -> None:
         """End a stage on all ranks at once. `crash` is an exception that the findings explain."""
         share = current_share()
-        stage = merged(share.gather(stage))
+        parts = share.gather(stage)
+        stage = replace(merged(parts), summary=max((part.summary for part in parts), key=len))
         stops = not stage.ok and self.config.on_error == "raise" and (not self.started or crash is not None)
         self.note(stage, quietly=share.rank != 0)
         if share.rank == 0 and (verdict or (stops and self.report.checked)):

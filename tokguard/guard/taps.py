@@ -73,8 +73,12 @@ class Taps(Ours):
         self.last: RawRow | None = None
         self.one_shot = False
         """The stream goes on where the last pass left it, so the count of its rows does too."""
+        self.shuffled = False
+        """TRL shuffles the stream, which reads its shards side by side and numbers the rows of each."""
         self.in_order = False
-        """Each prepared row is made from the raw row that was read last."""
+        """Prepared rows come in the order of the raw ones, each from one of them."""
+        self.drops_rows = False
+        """Then each is made from the raw row that was read last. Otherwise they may be read in batches."""
         self._owner, self._first_row, self._skipped, self._prepared_to = os.getpid(), "", 0, -1
         self._pending: deque[tuple[int, Any]] = deque(maxlen=_MOST_PENDING)
 
@@ -84,7 +88,9 @@ class Taps(Ours):
     def see_raw(self, row: Row, index: int) -> bool:
         """A filter that keeps every row."""
         with self._recording():
-            if index == 0:
+            if self.shuffled:
+                index = self.last.position + 1 if self.last else 0
+            elif index == 0:
                 self._begin_pass(row)
             kept = {name: value if _is_read(name, value) else ... for name, value in row.items()}
             self.last = RawRow(self._skipped + index, kept)
@@ -95,10 +101,11 @@ class Taps(Ours):
         """A filter that keeps every row. It tells the collator's tap which raw rows it is given."""
         with self._recording():
             if self.mailbox and self.in_order and self.last:
-                if self.last.position > self._prepared_to + 1:
-                    self.send(Dropped(range(self._prepared_to + 1, self.last.position)))
-                self._prepared_to = self.last.position
-                self._pending.append((self.last.position, plain(row.get("input_ids"))))
+                position = self.last.position if self.drops_rows else self._prepared_to + 1
+                if position > self._prepared_to + 1:
+                    self.send(Dropped(range(self._prepared_to + 1, position)))
+                self._prepared_to = position
+                self._pending.append((position, plain(row.get("input_ids"))))
         return True
 
     def see_collating(self, rows: Any, indices: list[int] | None) -> Collating | None:

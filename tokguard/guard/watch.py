@@ -189,6 +189,8 @@ class Watch:
         return LOT if tally.rows else ENOUGH_ROWS
 
     def _place(self, worker: int) -> str | None:
+        if self.taps.shuffled:
+            return "the order in which the shuffled stream was read"
         shares = [f"dataloader worker {worker}"] if len(self._readers) > 1 else []
         shares += [f"rank {current_share().rank}"] if self._one_of_several else []
         return f"the share of {' of '.join(shares)}" if shares and self._stream else None

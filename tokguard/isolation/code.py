@@ -13,6 +13,10 @@ from functools import lru_cache
 from pathlib import Path
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent.parent) + os.sep, "<frozen")
+# These are often run from a checkout, or from a folder on PYTHONPATH.
+_INSTALLED_ANYWHERE = frozenset(
+    ["transformers", "trl", "datasets", "tokenizers", "peft", "accelerate", "torch", "axolotl", "tuning"]
+)
 _LASTING_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR")
 _ITEM_WRITES = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "INPLACE_")
 
@@ -33,8 +37,11 @@ def package_of(value: object) -> str:
 
 def is_own(value: type | types.ModuleType | types.FunctionType) -> bool:
     """Whether the user wrote it, as opposed to installing it."""
-    if isinstance(value, types.FunctionType):
-        return not is_library(value.__code__.co_filename)
+    if isinstance(value, types.FunctionType):  # A decorator's function takes the module of the one inside it.
+        package = str(value.__globals__.get("__name__")).partition(".")[0]
+        return package not in _INSTALLED_ANYWHERE and not is_library(value.__code__.co_filename)
+    if package_of(value) in _INSTALLED_ANYWHERE:
+        return False
     name = module_of(value)
     home = sys.modules.get(name) or sys.modules.get(package_of(value))
     return name == "__main__" or home is None or not is_library(getattr(home, "__file__", None) or "<frozen")

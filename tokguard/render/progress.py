@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
+
+from tokguard.render.terminal import Forgiving
 
 DELAY = 1.5
 
@@ -12,7 +15,9 @@ def track(batches: Iterator[Any], total: int) -> Iterator[Any]:
     """Each batch is a pair of rows and their positions."""
     from tqdm.auto import tqdm
 
-    with tqdm(total=total, desc="tokguard: checking", unit=" rows", delay=DELAY, leave=False) as bar:
+    with tqdm(
+        total=total, file=Forgiving(sys.stderr), desc="tokguard: checking", unit=" rows", delay=DELAY, leave=False
+    ) as bar:
         for batch in batches:
             yield batch
             bar.update(len(batch[1]))

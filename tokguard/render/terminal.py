@@ -22,11 +22,11 @@ _DIRECTION_MARKS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u
 
 def console(*, stderr: bool = True) -> Console:
     """A console that reads no markup, so that a user's text stays text."""
-    file: Any = _Forgiving(sys.stderr if stderr else sys.stdout)
+    file: Any = Forgiving(sys.stderr if stderr else sys.stdout)
     return Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-class _Forgiving:
+class Forgiving:
     """A log in a legacy code page gets escapes, and one that is closed or full gets nothing. Neither ends a run."""
 
     def __init__(self, stream: TextIO | None) -> None:

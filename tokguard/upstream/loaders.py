@@ -77,6 +77,20 @@ def takes_filters(stream: Any) -> bool:
     return stream._formatting is None or not stream._formatting.is_table
 
 
+def steps_after(stream: Any, tap: Callable[..., Any]) -> tuple[bool, bool]:
+    """Whether any step behind the filter `tap` takes rows in batches, and whether any is a filter."""
+    step, batches, filters = stream._ex_iterable, False, False
+    while step is not None and getattr(step, "mask_function", None) != tap:
+        batches |= bool(getattr(step, "batched", False)) or _rebatches(step)
+        filters |= hasattr(step, "mask_function")
+        step = getattr(step, "ex_iterable", None)
+    return batches, filters
+
+
+def _rebatches(step: Any) -> bool:
+    return type(step).__name__ == "RebatchedArrowExamplesIterable" and step.batch_size != 1
+
+
 def source_of(stream: Any) -> Any:
     """The first step of a stream."""
     step = stream._ex_iterable

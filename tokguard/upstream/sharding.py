@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _FSDP1 = "FullyShardedDataParallel"
+_MARKS_OF_A_SHARD = ("ds_id", "placements", "_fsdp_flattened")
 # Their layers record the range of what passes through them, also in evaluation.
 _LEARNING_FROM_CALLS = ("torch.ao.", "torchao.quantization.qat", "transformer_engine.")
 
@@ -40,7 +41,7 @@ def holds_placeholders(model: Any) -> bool:
 
 
 def is_sharded(model: Any) -> bool:
-    parameters = any(hasattr(weight, "ds_id") or hasattr(weight, "placements") for weight in model.parameters())
+    parameters = any(hasattr(weight, mark) for weight in model.parameters() for mark in _MARKS_OF_A_SHARD)
     return parameters or _uses_fsdp1(model) or (getattr(model, "_tp_size", None) or 1) > 1
 
 
