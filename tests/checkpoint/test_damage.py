@@ -118,7 +118,9 @@ def test_a_cut_sentencepiece_model_is_an_error_only_where_it_is_needed(folder):
 
 def test_cut_weights_and_missing_shards_are_named(folder):
     folders.edit(folder, "model.safetensors.index.json", weight_map={"a": "model-2.safetensors"})
+    (folder / "model.safetensors").rename(folder / "model-1.safetensors")
     assert unreadable(folder) == "model-2.safetensors is missing"
+    (folder / "model-1.safetensors").rename(folder / "model.safetensors")
     (folder / "model.safetensors.index.json").unlink()
     os.truncate(folder / "model.safetensors", 500)
     assert "model.safetensors is cut off" in unreadable(folder)

@@ -27,6 +27,7 @@ def stripping():
 def cached(cache, name, commit, source, branch="main"):
     repository = Path(cache, f"models--{name.replace('/', '--')}")
     shutil.copytree(source, repository / "snapshots" / commit)
+    folders.edit(repository / "snapshots" / commit, "config.json")
     (repository / "refs").mkdir(exist_ok=True)
     (repository / "refs" / branch).write_text(commit)
 
@@ -71,7 +72,7 @@ def test_an_adapter_keeps_its_stop_id_when_the_base_is_in_another_cache():
 @pytest.mark.parametrize("outdated", [True, False])
 def test_checking_a_hub_name_leaves_what_is_cached_usable_offline(outdated):
     real = Path(snapshot_download(kit.GPT2, allow_patterns="config.json"))
-    kit.model_for(folders.small()).save_pretrained("tiny")
+    kit.model_for(folders.small(), vocab_size=50_257).save_pretrained("tiny")
     Path("tiny/config.json").write_bytes(Path("tiny/config.json" if outdated else real / "config.json").read_bytes())
     cached("cache", kit.GPT2, commit := OLD if outdated else real.name, "tiny")
     command = [sys.executable, "-m", "tokguard", "check", kit.GPT2]

@@ -48,10 +48,8 @@ def calls(i):
     return {"messages": [*kit.dialogue(kit.ask(i)), {"role": "assistant", "content": "So.", "tool_calls": [call]}]}
 
 
-CALLS = CHATML.replace(
-    "<|im_end|>",
-    "{% for c in turn.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}<|im_end|>",
-)
+CALL = "{% for c in turn.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+CALLS = CHATML.replace("<|im_end|>", f"{CALL}<|im_end|>")
 RUNS = {
     "text": lambda: (small(), kit.dataset(kit.text_row), {}),
     "chats": lambda: (chatty(), kit.dataset(kit.chat_row), {}),

@@ -309,7 +309,7 @@ class TestAWatchedFormatter:
         assert kit.finding(raised.value.report, "bad-row").rows == (7,)
 
     def test_that_is_overruled_is_named(self):
-        trainer, report = guarded(
+        _, report = guarded(
             chatty(), kit.dataset(kit.chat_row), formatting_func=self.numbered(str), guard={"on_error": "warn"}
         )
         assert "formatter-ignored" in kit.alarms(report())

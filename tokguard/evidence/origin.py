@@ -12,8 +12,8 @@ from typing import Any
 
 from tokguard.evidence import Unavailable
 from tokguard.evidence.files import ADAPTER, MODEL, SETTINGS, TOKENIZER, Files, Unreadable
-from tokguard.evidence.flag_tables import flags_of, gained, live_flags, stored_flags
-from tokguard.upstream.tokenizer import added_tokens_at_load, load, loaded_files
+from tokguard.evidence.flag_tables import flags_of, gained, stored_flags
+from tokguard.upstream.tokenizer import added_tokens, added_tokens_at_load, load, loaded_files
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SMALL_FILES = [
@@ -131,7 +131,7 @@ def _own_among(root: Path | None, name: str, tokenizer: Any) -> Origin | None:
 
     A folder that has all of the tokenizer's flags calls for no repair. Any other must be shown to be its own.
     """
-    live, at_load, differing = live_flags(tokenizer), added_tokens_at_load(tokenizer), []
+    live, at_load, differing = flags_of(added_tokens(tokenizer).values()), added_tokens_at_load(tokenizer), []
     for path in _places(root) if root else ():
         with suppress(Unreadable):
             if not (files := Files(path)).tokenizer_files:

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import abc
 import functools
+import inspect
 import io
 import logging
 import pickle
 import random
+import sys
 import types
 from contextlib import AbstractContextManager
 from enum import Enum
@@ -21,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from tokguard.isolation import libraries
-from tokguard.isolation.code import is_own, package_of, read_bytecode
+from tokguard.isolation.code import is_own, module_of, package_of, read_bytecode
 from tokguard.isolation.traces import without_trace
 from tokguard.upstream.mapping import is_tokenizer
 
@@ -114,8 +116,9 @@ class _Pickler(pickle.Pickler):
                 self.tokenizers[id(value)] = value
             return True
         if isinstance(value, types.FunctionType):
-            holds_ours = any(map(self._is_copied_function, [_contents(c).get("cell_contents") for c in _cells(value)]))
-            return not self._is_own(value) and not holds_ours
+            # One that a library made on the spot, as a decorator does, may hold the user's code.
+            importable = getattr(sys.modules.get(value.__module__), value.__name__, None) is value
+            return not self._is_own(value) and (not value.__closure__ or (importable and not self._wraps_own(value)))
         if isinstance(value, type):
             return not self._is_own(value) or issubclass(value, Enum | tuple | BaseException)
         if isinstance(value, types.ModuleType):
@@ -129,10 +132,12 @@ class _Pickler(pickle.Pickler):
         return steady or type(value) is object or hasattr(value, "_implementation")  # The last: numpy's functions.
 
     def _is_own(self, value: Any) -> bool:
-        return is_own(value) or package_of(value) == self._package != "tokguard"
+        home = value.__globals__.get("__name__", "") if isinstance(value, types.FunctionType) else module_of(value)
+        return is_own(value) or home.partition(".")[0] == self._package != "tokguard"
 
-    def _is_copied_function(self, value: Any) -> bool:
-        return isinstance(value, types.FunctionType) and self._is_own(value)
+    def _wraps_own(self, function: types.FunctionType) -> bool:
+        inner = inspect.unwrap(function)
+        return isinstance(inner, types.FunctionType) and self._is_own(inner)
 
     def _space(self, variables: dict[str, Any]) -> types.ModuleType:
         return self._spaces.setdefault(id(variables), types.ModuleType(variables.get("__name__", "handler")))

@@ -192,7 +192,9 @@ class Reach:
             raise _State(f"{type(holder).__name__} has a generator of its own")
         for name, value in storage.parts_of(holder).items():
             if name in ("fn_kwargs", "kwargs", "gen_kwargs") and isinstance(value, dict):
-                yield from value.items()
+                for key, item in value.items():
+                    self._bindings.add(key, item)
+                    yield "", item
             elif name not in ("model", "logger"):  # A collator asks a model only for the decoder's first id.
                 yield "", value
 
