@@ -90,7 +90,12 @@ def drawing(make_row, swap=None):
 
 def watched_stream():
     blank = {"messages": kit.dialogue("Anyone?", "")}
-    return guarded(drawing(kit.chat_row, {45: blank}), output_dir="watched", max_steps=12)
+    return guarded(
+        drawing(kit.chat_row, {45: blank}),
+        output_dir="watched",
+        max_steps=12,
+        accelerator_config={"dispatch_batches": False},
+    )
 
 
 def watched_collator_masks_on_one_rank():

@@ -274,9 +274,11 @@ class TestACrash:
 
 def test_a_late_bad_row_that_crashes_nothing_does_not_end_the_run():
     null = {"messages": kit.dialogue("Anyone?", None)}
-    trainer, report = guarded(chatty(), drawing(kit.chat_row, swap={30: null}), max_steps=20)
-    assert trainer.train().global_step == 20
-    assert kit.finding(report(), "bad-row").rows == (30,)
+    trainer, report = guarded(
+        chatty(), drawing(kit.chat_row, 1100, {1030: null}), max_steps=18, per_device_train_batch_size=64
+    )
+    assert trainer.train().global_step == 18
+    assert kit.finding(report(), "bad-row").rows == (1030,)
 
 
 def test_rows_of_a_watched_dataset_keep_their_numbers():

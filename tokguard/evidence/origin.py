@@ -139,11 +139,12 @@ def _own_among(root: Path | None, name: str, tokenizer: Any) -> Origin | None:
             stored = stored_flags(files)
             if not stored.keys() <= live.keys():
                 continue
-            if not gained({token: live[token] for token in stored}, stored):
+            if not (extra := gained({token: live[token] for token in stored}, stored)):
                 return Origin(path, name, tokenizer)
             if at_load is None or not gained(flags_of(at_load.values()), stored):
-                differing.append(Origin(path, name, tokenizer))
-    return next((origin for origin in differing if _is_vocabulary_of(tokenizer, origin.tokenizer)), None)
+                differing.append((sum(map(len, extra.values())), Origin(path, name, tokenizer)))
+    nearest_first = (origin for _, origin in sorted(differing, key=lambda entry: entry[0]))
+    return next((origin for origin in nearest_first if _is_vocabulary_of(tokenizer, origin.tokenizer)), None)
 
 
 def _places(root: Path) -> Iterator[Path]:

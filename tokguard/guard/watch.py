@@ -105,7 +105,8 @@ class Watch:
         # A scan of other rows must not be asked about these.
         split.raw = split.raw if split.rows is None else None
         split.preparation, split.few = self._preparation(reader.prepared, first_of(reader.prepared.rows)), True
-        return report
+        # TRL may have read more rows than it has passed on.
+        return replace(report, checked=[split.preparation.rows.coverage] if split.raw else [])
 
     def judge_lots(self, *, at_end: bool = False) -> Report | None:
         """The findings so far, if another lot was full. A share is first told when there are enough rows for one."""

@@ -6,13 +6,15 @@ import json
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import datasets
 
+from tokguard.upstream.patching import replaced
 from tokguard.upstream.storage import without_progress_bars
 
+_MAJOR = int(datasets.__version__.partition(".")[0])
 JSON = datasets.Json()() if hasattr(datasets, "Json") else None
 """The Arrow type of a column whose values differ in shape."""
 FIRST_CHUNK = 10 * 2**20
@@ -27,7 +29,7 @@ def json_cells(values: list[Any]) -> list[str | None]:
 
 def never_returns(types: dict[str, Any], slashed: bool = False) -> bool:
     """Whether the JSON loader may loop for ever, as datasets 4 does on mixed types under a key with a slash."""
-    if int(datasets.__version__.partition(".")[0]) >= 5:
+    if _MAJOR >= 5:
         return False
     for key, kind in types.items():
         below = slashed or "/" in key
@@ -37,12 +39,24 @@ def never_returns(types: dict[str, Any], slashed: bool = False) -> bool:
     return False
 
 
+def wide_tables() -> AbstractContextManager[None]:
+    """datasets 4 looks at every column each time that it sets one, so each copy of a wide table takes seconds."""
+    from datasets.features.features import require_decoding
+
+    def set_column(features: Any, name: str, feature: Any) -> None:
+        dict.__setitem__(features, name, feature)
+        if hasattr(features, "_column_requires_decoding"):
+            features._column_requires_decoding[name] = require_decoding(feature)
+
+    return replaced(datasets.Features, "__setitem__", lambda _: set_column) if _MAJOR < 5 else nullcontext()
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """No progress bars, no logs (they can quote rows), and no request to count the use of a built-in loader."""
     level = datasets.logging.get_verbosity()
     counts = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
-    with warnings.catch_warnings(), without_progress_bars():
+    with warnings.catch_warnings(), without_progress_bars(), wide_tables():
         warnings.simplefilter("ignore")
         datasets.logging.set_verbosity(logging.CRITICAL)
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False

@@ -76,7 +76,8 @@ def parts_of(holder: Any) -> dict[str, Any]:
         }
     if "_BaseExamplesIterable" in names:
         # A step copies its generator for each pass, and starts its record of the position afresh.
-        return {name: value for name, value in vars(holder).items() if name not in ("generator", "_state_dict")}
+        parts = {name: value for name, value in vars(holder).items() if name != "_state_dict"}
+        return {name: value for name, value in parts.items() if not isinstance(value, np.random.Generator)}
     return {} if names else dict(vars(holder))
 
 

@@ -29,7 +29,7 @@ from tokguard.integrations.preflight.retelling import retold
 from tokguard.integrations.preflight.rows import PlannedRows
 from tokguard.integrations.preflight.template import template_path
 from tokguard.report import Report, merged
-from tokguard.upstream import sft_script
+from tokguard.upstream import loading, sft_script
 from tokguard.upstream.tokenizer import undisturbed
 
 _AFTER_PREPARATION = (SequenceScan, RowsAndBounds, ModelFacts, Reloaded, SavedForm)
@@ -48,7 +48,7 @@ def rehearse(plan: Plan, config: GuardConfig) -> Iterator[Rehearsal]:
     """The rows lie in a temporary folder, which goes at the end of the block."""
     with tempfile.TemporaryDirectory(prefix="tokguard-", ignore_cleanup_errors=True) as scratch:
         # What a formatter prints must not get into --json.
-        with redirect_stdout(sys.stderr), imported(plan.formatter) as formatter:
+        with redirect_stdout(sys.stderr), imported(plan.formatter) as formatter, loading.wide_tables():
             rehearsal = _rehearse(plan, config, formatter, Path(scratch))
         yield rehearsal
 
