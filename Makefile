@@ -21,12 +21,14 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The whole suite in each host's environment, then saves of the current stack read by transformers 4.
+# fms-hf-tuning's environment runs the whole suite, as the one on transformers 4. Then come saves of the current
+# stack, read by transformers 4.
 test-hosts: $(HOSTS:%=test-%) .venv/ready
 	TOKGUARD_OLD_PYTHON=$(CURDIR)/.venvs/fms/bin/python $(BIN)/python -m pytest -m across_stacks
 
+test-axolotl: TESTS := tests/integrations/axolotl tests/upstream
 $(HOSTS:%=test-%): test-%: .venvs/%/ready
-	PATH="$(CURDIR)/.venvs/$*/bin:$$PATH" python -m pytest -n $(JOBS) --dist loadfile -m "not current_stack"
+	PATH="$(CURDIR)/.venvs/$*/bin:$$PATH" python -m pytest -n $(JOBS) --dist loadfile -m "not current_stack" $(TESTS)
 
 # A short list of runs on each minor release of TRL. RELEASES="0.21 1.3" picks some.
 test-releases: .venv/ready .venvs/fms/ready
@@ -36,7 +38,7 @@ bench: .venv/ready .venvs/peers/ready
 	$(BIN)/python tests/benchmarks/run.py --peers .venvs/peers/packages $(ONLY)
 
 docs: .venv/ready
-	$(BIN)/python -c "from tokguard.render.catalogue import markdown; print(markdown(), end='')" > docs/rules.md
+	$(BIN)/python -c "from tokguard.render.rule_docs import markdown; print(markdown(), end='')" > docs/rules.md
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -49,6 +51,6 @@ docs: .venv/ready
 	$(BIN)/pip install -q --no-deps --target .venvs/peers/packages trainproof peft-doctor
 	touch $@
 
-.venvs/%/ready: pyproject.toml tests/hosts/environments/%.txt
-	PYTHON=$(PYTHON) bash tests/hosts/environments/build $* .venvs/$*
+.venvs/%/ready: pyproject.toml tests/environments/%.txt
+	PYTHON=$(PYTHON) bash tests/environments/build $* .venvs/$*
 	touch $@

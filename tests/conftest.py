@@ -14,6 +14,8 @@ os.environ.update(
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["command_line"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tokguard.guard.saving import save_tokenizer
     from tokguard.guard.tokenizer import check_tokenizer, fix_tokenizer
     from tokguard.integrations.callback import TokGuardCallback
-    from tokguard.integrations.trl import GuardedSFTTrainer, GuardMixin
+    from tokguard.integrations.trl.trainer import GuardedSFTTrainer, GuardMixin
     from tokguard.mapping import guarded_map, per_row
     from tokguard.report import Finding, GuardError, Report
     from tokguard.stream import StreamDecoder
@@ -38,8 +38,8 @@ _LAZY = {
     "Finding": "report",
     "GuardConfig": "config",
     "GuardError": "report",
-    "GuardMixin": "integrations.trl",
-    "GuardedSFTTrainer": "integrations.trl",
+    "GuardMixin": "integrations.trl.trainer",
+    "GuardedSFTTrainer": "integrations.trl.trainer",
     "Report": "report",
     "StreamDecoder": "stream",
     "TokGuardCallback": "integrations.callback",

@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from tokguard import catalogue
-from tokguard.report import Finding, Severity
+from tokguard.report import Severity
+from tokguard.rules import RULES
+from tokguard.text import unknown
 
 
 class GuardConfig(BaseModel):
@@ -29,7 +30,7 @@ class GuardConfig(BaseModel):
     def _known_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, Mapping) else ():
             if key not in cls.model_fields:
-                raise ValueError(catalogue.unknown("key", str(key), cls.model_fields))
+                raise ValueError(unknown("key", str(key), cls.model_fields))
         return values
 
     @field_validator("ignore", "repair_tokens", mode="before")
@@ -46,13 +47,9 @@ class GuardConfig(BaseModel):
     @classmethod
     def _known_rules(cls, names: Collection[str]) -> Collection[str]:
         for name in names:
-            if name not in catalogue.rules():
-                raise ValueError(catalogue.unknown("rule", name, catalogue.rules()))
+            if name not in RULES:
+                raise ValueError(unknown("rule", name, RULES))
         return names
-
-    def _retold(self, finding: Finding) -> Finding:
-        """A host's subclass puts each finding in that host's terms: its settings in the help, its row numbers."""
-        return finding
 
 
 def as_config(value: GuardConfig | Mapping[str, Any] | None) -> GuardConfig:

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
+from tokguard.text import counted
+
 FORMAT = 1
 ROWS_NAMED = 20
 
@@ -53,7 +55,9 @@ class Finding:
 
     def lines(self, *, excerpts: bool) -> list[tuple[str, str]]:
         """The labelled lines under the headline."""
-        named = [*map(str, self.rows[:8]), *["..."] * ((self.count or len(self.rows)) > 8)]
+        named = list(map(str, self.rows[:8]))
+        if (self.count or len(self.rows)) > 8:
+            named.append("...")
         rows = [("rows" if len(named) > 1 else "row", ", ".join(named))] if self.rows else []
         advice = [] if self.fixed else [("help", self.help)]
         return [*rows, *(self.excerpts if excerpts else ()), *self.details, *advice]
@@ -63,7 +67,7 @@ class Finding:
         return "\n".join([head, *(f"  {label:<13} {text}" for label, text in self.lines(excerpts=False))])
 
     def __repr__(self) -> str:
-        return f"<Finding {self.severity}[{self.rule}]{' fixed' * self.fixed} {self.headline}>"
+        return f"<Finding {self.severity}[{self.rule}]{' fixed' if self.fixed else ''} {self.headline}>"
 
 
 class Skipped(NamedTuple):
@@ -163,8 +167,7 @@ class GuardError(ValueError):
             return
         self.report = report
         errors = report._open(Severity.ERROR)
-        count = f"{len(errors)} error{'s' * (len(errors) != 1)}"
-        super().__init__("\n".join([f"tokguard found {count}", *map(str, errors)]))
+        super().__init__("\n".join([f"tokguard found {counted(len(errors), 'error')}", *map(str, errors)]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.report if self.report.findings else str(self),)

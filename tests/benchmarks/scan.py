@@ -8,16 +8,14 @@ from datasets import Dataset
 from trl import SFTConfig
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from tokguard import GuardConfig
-from tokguard.evidence.collation import Collator
-from tokguard.evidence.markers import Markers
-from tokguard.evidence.preparation import inferred
-from tokguard.evidence.sequences import SequenceScan
-from tokguard.evidence.share import Share
-from tokguard.evidence.summary import summarize
-from tokguard.evidence.table import StoredRows
-from tokguard.evidence.template import Template
-from tokguard.guard.judge import judge
+from tokguard.evidence.rows.table import StoredRows
+from tokguard.evidence.sequences.collation import Collator
+from tokguard.evidence.sequences.scan import scan_sequences
+from tokguard.evidence.sequences.special_ids import SpecialIds
+from tokguard.evidence.sequences.summary import summarize
+from tokguard.evidence.tokenizer.template import Template
+from tokguard.guard.judge import Judge
+from tokguard.tasks.sft import inferred
 
 import kit
 from benchmarks.timing import fastest, show
@@ -62,15 +60,14 @@ def heap(work):
 def prepared_rows(corpus):
     """the scan of prepared rows, against one numpy pass (max) over the same buffers"""
     tok = corpus.tokenizer()
-    markers, args = Markers(Template(tok)), SFTConfig(**kit.QUICK, max_length=None)
+    special_ids, args = SpecialIds(Template(tok)), SFTConfig(**kit.QUICK, max_length=None)
 
     def scan(rows):
         preparation = inferred(
             StoredRows(rows), args, False, Collator(DataCollatorForLanguageModeling(tok.pad_token_id))
         )
-        sequences = SequenceScan(preparation, markers)
-        sequences.run(Share())
-        assert judge(GuardConfig(), sequences).findings == []
+        sequences = scan_sequences(preparation, special_ids)
+        assert Judge()(sequences).findings == []
         assert sequences.total == len(rows)
         summarize(sequences)
 

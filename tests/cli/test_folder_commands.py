@@ -5,9 +5,9 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from tokguard import catalogue
 from tokguard.cli import app
-from tokguard.render.catalogue import markdown
+from tokguard.render.rule_docs import markdown
+from tokguard.rules import RULES
 
 import folders
 import kit
@@ -79,7 +79,7 @@ def test_diff_shows_tokens_flags_template_and_ids():
 
 def test_explain_and_the_manual_cover_every_rule():
     listing, page = run("explain").stdout, markdown()
-    assert all(name in listing and f"### {name}" in page for name in catalogue.rules())
+    assert all(name in listing and f"### {name}" in page for name in RULES)
     assert "eats the whitespace" in " ".join(run("explain", "token-flags").stdout.split())
 
 

@@ -10,9 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokguard import GuardConfig
-from tokguard.evidence.datafiles import read_data
-from tokguard.guard.judge import judge
+from tokguard.datafiles import read_data
+from tokguard.guard.judge import Judge
 
 import kit
 
@@ -136,7 +135,7 @@ def save(name, content):
 
 def check(*names, **options):
     data = read_data(names, Path("scratch"), **options)
-    return list(data.rows), [f for file in data.files for f in judge(GuardConfig(), file, where=file.name).findings]
+    return list(data.rows), [f for file in data.files for f in Judge()(file, where=file.name).findings]
 
 
 def plainly(*names):
@@ -169,6 +168,22 @@ def test_it_fires_where_load_dataset_fails_and_its_call_reads_the_file(name):
     assert ("refuse" in finding.message) == (plain is None)
     assert cause in dict(finding.details)["cause"]
     assert as_helped(finding) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "assumed"),
+    [
+        ("mixed.jsonl", '{"text": "é"}\n'.encode() + '{"text": "é"}\n'.encode("cp1252"), "Windows-1252"),
+        ("cyrillic.csv", "text\nПривет\nмир\n".encode("cp1251"), "Windows-1252"),
+        ("japanese.jsonl", jsonl(texts("A", "B")).replace("A", "はい、").encode("cp932"), "Latin-1"),
+        ("late.csv", ("text\n" + "a" * 100_000 + "\nWait… café?\n").encode("cp1252"), "Windows-1252"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_is_not_utf_8_is_told_which_encoding_was_assumed(name, content, assumed):
+    rows, (finding,) = check(save(name, content))
+    assert (len(rows), finding.severity) == (2, "warning")
+    assert dict(finding.details)["cause"] == f"it is not UTF-8, and was taken to be {assumed}"
 
 
 @pytest.mark.parametrize("name", [name for name in FAULTY if not name.startswith("late")])

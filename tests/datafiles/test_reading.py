@@ -17,7 +17,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tokguard.evidence.datafiles import DataError, csv_rows, json_rows, read_data
+from tokguard.datafiles import DataError, csv_rows, json_rows, read_data
 
 import kit
 
@@ -50,8 +50,7 @@ REFUSED = [
     ("a.jsonl", ROW + '{"a": ' + "[" * 100_000, "line 2: .*48 levels"),
     ("a.jsonl", '{"Text": "a", "TEXT": "b"}', "both 'Text' and 'TEXT'"),
     ("a.jsonl", "{}\n{}\n", "every row is an empty object"),
-    ("a.jsonl", '{"text": "é"}\n'.encode() + '{"text": "é"}\n'.encode("cp1252"), "line 2: .*not valid UTF-8"),
-    ("a.jsonl", ROW.encode("utf-16")[:-1], "not valid UTF-16"),
+    ("a.jsonl", ROW.encode("utf-16")[:-1], "line 1: .*it is not UTF-8"),
     ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ("a.jsonl.gz", gzip.compress(ROW.encode() * 9)[:-9], "cut short or damaged"),
     ("a.json", f"[{ROW},]", "line 1: .*no comma after the last row"),
@@ -68,7 +67,6 @@ REFUSED = [
     ("a.csv", "prompt,completion\na,b\nsecret\n", "line 3: the row has 1 cell and"),
     ("a.csv", 'prompt,completion\na,b\na,"secret\na,b\n', "line 3: a quote is never closed"),
     ("a.tsv", 'prompt\tcompletion\n"secret" he said\tb\n', "line 2: text follows a closing quote"),
-    ("a.csv", "text\nПривет, мир\n".encode("cp1251"), "line 2: .*neither UTF-8 nor Windows-1252"),
     ("a.parquet", b"PAR1\x15\0", "cut short or damaged"),
     ("a.parquet", "secret", "not a Parquet file"),
 ]
@@ -202,7 +200,7 @@ def test_a_near_name_is_suggested():
 
 @pytest.mark.slow
 def test_a_hub_name_that_cannot_be_reached_gets_one_line():
-    code = "import pathlib, tokguard.evidence.datafiles as d; d.read_data(['someone/rows'], pathlib.Path('s'))"
+    code = "import pathlib, tokguard.datafiles as d; d.read_data(['someone/rows'], pathlib.Path('s'))"
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     run = subprocess.run([sys.executable, "-c", code], env=offline, capture_output=True, text=True)
     assert "DataError: someone/rows: there is no such file or folder, and the Hub" in run.stderr.splitlines()[-1]

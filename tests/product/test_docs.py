@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tokguard import catalogue
-from tokguard.render.catalogue import markdown
+from tokguard.guard import judge
+from tokguard.render.rule_docs import markdown
+from tokguard.rules import RULES, labels
 
 import kit
 from rules.trials import judged, small, tokenized
@@ -67,12 +68,9 @@ def test_the_snippets_of_a_page_run_and_print_what_it_shows(name, capsys):
 
 
 def test_the_rule_that_the_architecture_page_adds_works(monkeypatch):
-    from tokguard.rules import labels
-
-    monkeypatch.setattr(catalogue, "_RULES", catalogue.rules())
-    monkeypatch.setattr(catalogue, "_CHECKS", list(catalogue._CHECKS))
     (source,) = snippets(kit.ROOT / "docs/architecture.md", "py")
-    exec(f"from __future__ import annotations\n{source}", dict(vars(labels)))
+    exec(source, added := dict(vars(labels)))
+    monkeypatch.setattr(judge, "RULES", {**RULES, "one-token": added["one_token"]})
     tok = small()
     report = judged(tok, kit.dataset(tokenized(tok), swap={4: {"input_ids": [2]}}))
     assert kit.finding(report, "one-token").rows == (4,)

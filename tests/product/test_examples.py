@@ -1,4 +1,4 @@
-"""The scripts in examples/, on real weights. Those for the hosts are run in tests/hosts."""
+"""The scripts in examples/, on real weights. Those for the hosts are run in tests/integrations."""
 
 import re
 import subprocess

@@ -7,7 +7,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from tokguard.evidence.untrained import frozen_layers
+from tokguard.evidence.model.untrained import frozen_layers
 
 import kit
 from kit import chat_row, dataset, model_for, text_row

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from datasets import Dataset
 
-from tokguard import GuardConfig
-from tokguard.evidence.rows import RowScan
-from tokguard.evidence.share import Share
-from tokguard.evidence.table import StoredRows
-from tokguard.evidence.template import Template
-from tokguard.guard.judge import judge
+from tokguard.evidence.rows.inspection import Inspector
+from tokguard.evidence.rows.scan import scan_rows
+from tokguard.evidence.rows.table import StoredRows
+from tokguard.evidence.tokenizer.template import Template
+from tokguard.guard.judge import Judge
+from tokguard.tasks.sft_columns import find_columns
 
 import kit
 from rules.trials import small
@@ -34,9 +34,8 @@ def rendered(tok, messages):
 
 
 def findings(tok, messages):
-    scan = RowScan(StoredRows(Dataset.from_list([{"messages": messages}])), Template(tok))
-    scan.run(Share())
-    return judge(GuardConfig(), scan).findings
+    rows = StoredRows(Dataset.from_list([{"messages": messages}]))
+    return Judge()(scan_rows(rows, Inspector(find_columns(rows), Template(tok)))).findings
 
 
 @pytest.fixture(params=TEMPLATES, ids=lambda path: path.stem)

@@ -3,7 +3,7 @@
 import pytest
 from peft import LoraConfig, get_peft_model
 
-from tokguard.evidence.flags import shipped_tokens
+from tokguard.evidence.tokenizer.flags import shipped_tokens
 from tokguard.upstream import weights
 
 import kit

@@ -7,9 +7,9 @@ import typer
 from tokguard.cli import options, run_options
 from tokguard.cli.page import Html, require_writable, write_page
 from tokguard.config import GuardConfig
-from tokguard.evidence.origin import locate
+from tokguard.evidence.folder.origin import locate
 from tokguard.guard.checkpoint import check_checkpoint
-from tokguard.integrations.preflight.plan import Plan
+from tokguard.preflight.plan import Plan
 from tokguard.report import Report
 
 
@@ -70,7 +70,7 @@ def check(
 
 
 def _preflight(plan: Plan, settings: GuardConfig, html: str | None) -> Report:
-    from tokguard.integrations.preflight.rehearsal import rehearse
+    from tokguard.preflight.run import rehearse
 
     with rehearse(plan, settings) as run:
         if html:

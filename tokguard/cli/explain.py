@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tokguard.cli import options
-from tokguard.render.catalogue import print_rule, print_rules
+from tokguard.render.rule_docs import print_rule, print_rules
 from tokguard.render.terminal import console
 
 

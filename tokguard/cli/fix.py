@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tokguard.cli import options
-from tokguard.evidence.origin import locate
+from tokguard.evidence.folder.origin import locate
 from tokguard.guard.checkpoint import fix_checkpoint
 
 

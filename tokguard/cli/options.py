@@ -7,12 +7,14 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tokguard import catalogue
 from tokguard.config import GuardConfig
-from tokguard.evidence.files import Unreadable
-from tokguard.integrations.preflight.plan import CannotRun
+from tokguard.evidence.folder.files import Unreadable
+from tokguard.preflight.plan import CannotRun
 from tokguard.render.terminal import console, print_findings, print_report, printable
 from tokguard.report import Report, problems
+from tokguard.rules import RULES
+from tokguard.rules.declare import Rule
+from tokguard.text import unknown
 from tokguard.upstream.tokenizer import without_torch
 
 Base = Annotated[
@@ -30,10 +32,10 @@ def give_up(reason: str) -> NoReturn:
     raise typer.Exit(2)
 
 
-def known_rule(name: str) -> catalogue.Rule:
-    if name not in catalogue.rules():
-        give_up(catalogue.unknown("rule", name, catalogue.rules()))
-    return catalogue.rules()[name]
+def known_rule(name: str) -> Rule:
+    if name not in RULES:
+        give_up(unknown("rule", name, RULES))
+    return RULES[name]
 
 
 def configuration(ignore: list[str] | None) -> GuardConfig:

@@ -11,7 +11,7 @@ from tokguard.cli.options import give_up
 from tokguard.report import Report
 
 if TYPE_CHECKING:
-    from tokguard.evidence.sequences import SequenceScan
+    from tokguard.evidence.sequences.scan import SequenceScan
 
 Html = Annotated[
     str | None, typer.Option(metavar="FILE", help="Also write a page with the findings, the lengths and some rows.")

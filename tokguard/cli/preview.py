@@ -49,7 +49,7 @@ def preview(
         if numbers and not plan.limit and not plan.settings.get("packing") and len(plan.train) == 1:
             plan = replace(plan, limit=max(numbers) + 1)  # Later rows cannot change these.
 
-        from tokguard.integrations.preflight.rehearsal import rehearse
+        from tokguard.preflight.run import rehearse
         from tokguard.render.preview import preview_rows
 
         with rehearse(plan, GuardConfig()) as run:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tokguard.integrations.preflight.plan import CannotRun, Input, Plan
+from tokguard.preflight.plan import CannotRun, Input, Plan
 
 
 def _data(metavar: str, help: str, *names: str, **more: Any) -> Any:
@@ -55,7 +55,7 @@ def planned(context: typer.Context) -> Plan:
     """The plan of --config, with the other options laid over it."""
     chosen, plan = given(context), Plan()
     if "config" in chosen:
-        from tokguard.integrations.preflight.recipe import read_recipe
+        from tokguard.preflight.trl_config import read_recipe
 
         plan = read_recipe(chosen["config"])
     if "model" in chosen:

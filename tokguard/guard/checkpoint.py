@@ -10,37 +10,28 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from tokguard import catalogue
 from tokguard.config import GuardConfig, as_config
-from tokguard.evidence.checkpoint import Checkpoint, Embeddings, Resave, StopIds
-from tokguard.evidence.comparison import BaseComparison
-from tokguard.evidence.damage import Damage
-from tokguard.evidence.files import SEAL, SETTINGS, TOKENIZER, Files, Unreadable
-from tokguard.evidence.flags import Flags
-from tokguard.evidence.origin import locate
-from tokguard.evidence.roundtrip import RoundTrip
-from tokguard.evidence.saved import Reloaded, SavedForm, WriteFailure
-from tokguard.evidence.tokenizer import Pipeline, SpecialTokens
-from tokguard.guard.judge import judge, rules_on, shielded, skip
-from tokguard.guard.tokenizer import repairs, with_repairs
+from tokguard.evidence import stages
+from tokguard.evidence.checkpoint.comparison import BaseComparison
+from tokguard.evidence.checkpoint.damage import Damage
+from tokguard.evidence.checkpoint.folder import Checkpoint, Embeddings, Resave, StopIds
+from tokguard.evidence.checkpoint.saved import SavedForm, WriteFailure
+from tokguard.evidence.folder.files import SEAL, SETTINGS, TOKENIZER, Files, Unreadable
+from tokguard.evidence.folder.origin import locate
+from tokguard.evidence.tokenizer.roundtrip import RoundTrip
+from tokguard.evidence.tokenizer.special_tokens import Pipeline, SpecialTokens
+from tokguard.guard.judge import Judge, rules_on, shielded, skip
+from tokguard.guard.tokenizer import with_repairs
 from tokguard.repair import changes, writing
 from tokguard.repair.folder import FolderRepair
 from tokguard.report import Finding, Report, merged
+from tokguard.rules import RULES
+from tokguard.text import counted
 from tokguard.upstream.tokenizer import undisturbed
 
 Location = str | os.PathLike[str]
 
-_NEED_A_TOKENIZER = (
-    Flags,
-    SpecialTokens,
-    RoundTrip,
-    Pipeline,
-    Reloaded,
-    SavedForm,
-    BaseComparison,
-    Embeddings,
-    StopIds,
-)
+_NEED_A_TOKENIZER = (*stages.TOKENIZER, *stages.SAVE, *stages.FOLDER)
 _CHANGES_IDS = (
     "this repair changes ids: a model that was trained with the old files has not seen text tokenized this way"
 )
@@ -53,8 +44,8 @@ def check_checkpoint(
 
     `base` is the model that it was tuned from, or the sealed adapter that it was merged from.
     """
-    settings = as_config(config)
-    return _for_each(path, base, settings, trust_remote_code, lambda one, reference: _judge(one, reference, settings))
+    judge = Judge(as_config(config))
+    return _for_each(path, base, judge, trust_remote_code, lambda one, reference: _judge_folder(one, reference, judge))
 
 
 def fix_checkpoint(
@@ -70,31 +61,31 @@ def fix_checkpoint(
 
     `force` allows repairs that change ids although no seal says which ids are right.
     """
-    settings = as_config(config)
+    judge = Judge(as_config(config))
 
     def fix(checkpoint: Checkpoint, reference: Checkpoint | None) -> Report:
-        return _fix(checkpoint, reference, settings, dry_run=dry_run, force=force)
+        return _fix(checkpoint, reference, judge, dry_run=dry_run, force=force)
 
-    return _for_each(Path(path), base, settings, trust_remote_code, fix, writes=settings.repair and not dry_run)
+    return _for_each(Path(path), base, judge, trust_remote_code, fix, writes=judge.config.repair and not dry_run)
 
 
 def _for_each(
     path: Location,
     base: Location | None,
-    config: GuardConfig,
+    judge: Judge,
     trust_remote_code: bool,
     action: Callable[[Checkpoint, Checkpoint | None], Report],
     *,
     writes: bool = False,
 ) -> Report:
-    name, base = os.fspath(path), base or config.base
+    name, base = os.fspath(path), base or judge.config.base
     with undisturbed():
         try:
             root = locate(path)
             folders = _folders_in(root) if os.path.isdir(name) else [root]
             reference = open_base(base, trust_remote_code) if base else None
         except Unreadable as error:
-            return merged([judge(config, Damage([error])), Report(checked=[name])])
+            return merged([judge(Damage([error])), Report(checked=[name])])
         reports = {}
         for folder in folders:
             report = reports[name if folder == root else folder.name] = Report()
@@ -102,7 +93,7 @@ def _for_each(
                 try:
                     lock.enter_context(writing.locked(folder) if writes else nullcontext())
                 except OSError as error:
-                    report.findings += judge(config, WriteFailure(error)).findings
+                    report.findings += judge(WriteFailure(error)).findings
                     continue
                 opened = Checkpoint(Files(folder), name, trust_remote_code=trust_remote_code, base=reference)
                 found = action(opened, reference or _implied_base(opened))
@@ -121,7 +112,7 @@ def _folders_in(root: Path) -> list[Path]:
     if own.tokenizer_files:  # axolotl writes its tokenizer there before the run changes it, and loads it from there.
         saves = [folder for folder in saves if folder.name != "tokenizer" or os.path.exists(folder / SEAL)]
     steps.sort(key=lambda folder: int(folder.name.partition("-")[2]))
-    return [*steps, *saves, *[root] * bool(own.tokenizer_files)] or [root]
+    return [*steps, *saves, *([root] if own.tokenizer_files else [])] or [root]
 
 
 def open_base(base: Location, trust_remote_code: bool) -> Checkpoint:
@@ -145,19 +136,18 @@ def _implied_base(checkpoint: Checkpoint) -> Checkpoint | None:
     """The tokenizer of an adapter's base model, unless a seal outranks it."""
     if checkpoint.tokenizer is None or checkpoint.seal or checkpoint.base_files is None:
         return None
-    base = Checkpoint(checkpoint.base_files, "the adapter's base model")
     # That model may carry the seal of an earlier run, which says nothing about this one.
-    base.seal = None
+    base = Checkpoint(checkpoint.base_files, "the adapter's base model", read_seal=False)
     return base if base.tokenizer is not None else None
 
 
-def _judge(checkpoint: Checkpoint, base: Checkpoint | None, config: GuardConfig) -> Report:
+def _judge_folder(checkpoint: Checkpoint, base: Checkpoint | None, judge: Judge) -> Report:
     if (tokenizer := checkpoint.tokenizer) is None:
-        return merged([judge(config, checkpoint.damage), skip("the tokenizer does not load", *_NEED_A_TOKENIZER)])
+        return merged([judge(checkpoint.damage), skip("the tokenizer does not load", *_NEED_A_TOKENIZER)])
     report = Report()
     evidence: list[object] = [
         checkpoint.damage,
-        checkpoint.flags(base, config.repair_tokens),
+        checkpoint.flags(base, judge.config.repair_tokens),
         SpecialTokens(tokenizer, causal=checkpoint.is_causal, template=checkpoint.template),
         RoundTrip(tokenizer),
         Pipeline(tokenizer, checkpoint.rust),
@@ -173,26 +163,26 @@ def _judge(checkpoint: Checkpoint, base: Checkpoint | None, config: GuardConfig)
         evidence.append(BaseComparison(checkpoint, base))
     else:
         report = skip("there is no seal, and no --base to compare with", BaseComparison)
-    return merged([judge(config, *evidence), report])
+    return merged([judge(*evidence), report])
 
 
-def _fix(checkpoint: Checkpoint, base: Checkpoint | None, config: GuardConfig, *, dry_run: bool, force: bool) -> Report:
-    folder, before, done = checkpoint.files.path, _judge(checkpoint, base, config), []
+def _fix(checkpoint: Checkpoint, base: Checkpoint | None, judge: Judge, *, dry_run: bool, force: bool) -> Report:
+    folder, before, done = checkpoint.files.path, _judge_folder(checkpoint, base, judge), []
     try:
-        if writing.interrupted(folder) and config.repair and not dry_run:
+        if writing.interrupted(folder) and judge.config.repair and not dry_run:
             writing.finish(folder)
             checkpoint, done = checkpoint.reopened(Files(folder)), ["finished a repair that was interrupted"]
-        repair = FolderRepair(checkpoint, base, [rule for rule in catalogue.rules() if repairs(config, rule)], force)
-        repair.run(config.repair_tokens)
+        repair = FolderRepair(checkpoint, base, [rule for rule in RULES if judge.repairs(rule)], force)
+        repair.run(judge.config.repair_tokens)
         files = repair.result.files
         if not files.edits and not done:
             return replace(before, summary=["nothing to change"])
         done += changes.describe(files)
-        report = before if dry_run else with_repairs(before, _judge(repair.result, base, config))
+        report = before if dry_run else with_repairs(before, _judge_folder(repair.result, base, judge))
         if not dry_run:
             writing.write(folder, files.edits, keep_originals=True)
     except OSError as error:
-        return merged([judge(config, WriteFailure(error)), before])
+        return merged([judge(WriteFailure(error)), before])
     if dry_run:
         done = [*(f"would change {line}" for line in done), "nothing was written"]
     elif (folder / writing.ORIGINALS).is_dir():
@@ -218,7 +208,7 @@ def _of_a_run(name: str, reports: dict[str, Report]) -> Report:
     combined = Report(
         [replace(finding, where=", ".join(folders)) for finding, folders in findings.items()],
         [entry for report in reports.values() for entry in report.skipped],
-        [f"{len(reports)} save{'s' * (len(reports) > 1)} in {name}"],
+        [f"{counted(len(reports), 'save')} in {name}"],
         [f"{line} ({', '.join(folders)})" for line, folders in lines.items()],
         all(report.complete for report in reports.values()),
     )

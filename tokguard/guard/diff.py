@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from tokguard.evidence.checkpoint import Checkpoint
-from tokguard.evidence.comparison import TokenizerDiff
-from tokguard.evidence.files import Files, Unreadable
-from tokguard.evidence.origin import locate
+from tokguard.evidence.checkpoint.comparison import TokenizerDiff
+from tokguard.evidence.checkpoint.folder import Checkpoint
+from tokguard.evidence.folder.files import Files, Unreadable
+from tokguard.evidence.folder.origin import locate
 from tokguard.upstream.tokenizer import undisturbed
 
 

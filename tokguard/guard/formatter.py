@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from tokguard.config import GuardConfig
-from tokguard.evidence.formatter import (
+from tokguard.evidence.handlers.fault import HandlerFault, raised_in
+from tokguard.evidence.handlers.formatter import (
     Formatter,
-    Formatting,
     Row,
     fault_of_call,
     formats_batches,
     formatter_faults,
     overruled,
 )
-from tokguard.evidence.handler_fault import HandlerFault, raised_in
-from tokguard.guard.judge import judge, rules_on, shielded
+from tokguard.evidence.rows.formatting import Formatting
+from tokguard.guard.judge import Judge, rules_on, shielded
 from tokguard.isolation.traces import without_trace
 from tokguard.report import Report, merged
 from tokguard.upstream.formatter import retries_on_batches
@@ -29,7 +28,7 @@ from tokguard.upstream.mapping import failed_rows
 def try_formatter(
     formatter: Formatting,
     rows: Sequence[Row],
-    config: GuardConfig,
+    judge: Judge,
     *,
     text_field: str = "text",
     where: str | None = None,
@@ -43,24 +42,24 @@ def try_formatter(
     """
     function, numbers = formatter.function, positions or range(len(rows))
     if skips_preparation:
-        return _judged([HandlerFault("not-prepared", function, formatter=True)], config, where)
+        return _judged([HandlerFault("not-prepared", function, formatter=True)], judge, where)
     report = Report()
     with shielded(report, *rules_on(HandlerFault)), formatter.reach.run_ahead(), without_trace(tokenizer):
         if formatter.watched:
             texts = formatter.seen(np.array(numbers, dtype=np.int64))
             given = [(row, texts.get(at)) for at, row in zip(numbers, rows, strict=True)]
-            return _judged(_overruled_as_seen(function, given, text_field, tokenizer), config, where)
+            return _judged(_overruled_as_seen(function, given, text_field, tokenizer), judge, where)
         ignored = overruled(function, rows, text_field, tokenizer)
         if ignored and ignored.column == "input_ids":
-            return _judged([ignored], config, where)
+            return _judged([ignored], judge, where)
         faults = formatter_faults(function, zip(numbers, rows, strict=True))
-        faults = [replace(fault, count=None, total=None, certain=not _retried(fault)) for fault in faults]
-        return _judged([ignored, *faults] if ignored else faults, config, where)
+        faults = [replace(fault, total=None, certain=not _retried(fault)) for fault in faults]
+        return _judged([ignored, *faults] if ignored else faults, judge, where)
     return report
 
 
 def find_formatter_failure(
-    formatter: Formatting, rows: Iterable[Row], crash: BaseException, config: GuardConfig, *, where: str | None = None
+    formatter: Formatting, rows: Iterable[Row], crash: BaseException, judge: Judge, *, where: str | None = None
 ) -> tuple[Report, BaseException | None]:
     """After TRL's `crash`: the rows on which the formatter raises or returns no string, and its first exception."""
     report, function = Report(), formatter.function
@@ -68,7 +67,7 @@ def find_formatter_failure(
         faults = formatter_faults(function, enumerate(rows))
         if formatter.watched:
             faults = list(_as_it_first_failed(function, faults, crash))
-        return _judged(faults, config, where), next((fault.error for fault in faults if fault.error), None)
+        return _judged(faults, judge, where), next((fault.error for fault in faults if fault.error), None)
     return report, None
 
 
@@ -77,7 +76,7 @@ def judge_formatted_row(
     row: Row,
     position: int,
     outcome: tuple[Any, Exception | None],
-    config: GuardConfig,
+    judge: Judge,
     *,
     where: str | None = None,
 ) -> Report:
@@ -87,7 +86,7 @@ def judge_formatted_row(
         if fault := fault_of_call(function, *outcome):
             if position == 0 and formats_batches(function, [row]):  # The run has failed, so it may be called.
                 fault = replace(fault, kind="fails-on-rows")
-            return _judged([replace(fault, rows=[position])], config, where)
+            return _judged([replace(fault, rows=[position])], judge, where)
     return report
 
 
@@ -118,5 +117,5 @@ def _retried(fault: HandlerFault) -> bool:
     return fault.kind == "fails-on-rows" and fault.error is not None and retries_on_batches()
 
 
-def _judged(faults: Iterable[HandlerFault], config: GuardConfig, where: str | None) -> Report:
-    return merged(judge(config, fault, where=where) for fault in faults)
+def _judged(faults: Iterable[HandlerFault], judge: Judge, where: str | None) -> Report:
+    return merged(judge(fault, where=where) for fault in faults)

@@ -9,12 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tokguard.config import GuardConfig
-from tokguard.evidence.handler_calls import Call, Handler, Plan, StreamRows
-from tokguard.evidence.handler_diagnosis import CALLS_PROBED, Diagnosis
-from tokguard.evidence.handler_fault import HandlerFault
-from tokguard.evidence.handler_trial import Trial
-from tokguard.guard.judge import enforce, judge, rules_on, shielded
+from tokguard.evidence.handlers.calls import Call, Handler, MapCalls, StreamRows
+from tokguard.evidence.handlers.diagnosis import CALLS_PROBED, Diagnosis
+from tokguard.evidence.handlers.fault import HandlerFault
+from tokguard.evidence.handlers.trial import Trial
+from tokguard.guard.judge import Judge, rules_on, shielded
 from tokguard.isolation.reach import Ours
 from tokguard.render.terminal import print_report
 from tokguard.report import Report
@@ -24,8 +23,8 @@ from tokguard.upstream.mapping import is_table
 class Verdicts:
     """Judges the faults of one handler on one split, and prints each only once where the run goes on."""
 
-    def __init__(self, config: GuardConfig, where: str | None) -> None:
-        self._config, self._where = config, where
+    def __init__(self, judge: Judge, where: str | None) -> None:
+        self._judge, self._where = judge, where
         self._told: set[str] = set()
         self._rules = rules_on(HandlerFault)
 
@@ -38,11 +37,11 @@ class Verdicts:
             print_report(replace(trouble, checked=["what could be checked of the handler"]))
         for fault in faults:
             if fault.kind not in self._told:
-                enforce(judge(self._config, fault, where=self._where), self._config, cause=fault.error or error)
+                self._judge.enforce(self._judge(fault, where=self._where), cause=fault.error or error)
                 self._told.add(fault.kind)
 
 
-def run_map(plan: Plan, real_map: Callable[[], Any], verdicts: Verdicts) -> Any:
+def run_map(plan: MapCalls, real_map: Callable[[], Any], verdicts: Verdicts) -> Any:
     """Try the handler, make the real call, and judge its result or its failure."""
     trial = Trial(plan)
     verdicts.on(trial.before)

@@ -5,40 +5,89 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from tokguard import catalogue
-from tokguard.catalogue import Problem, Scale
 from tokguard.config import GuardConfig
 from tokguard.evidence import Unavailable, Unchecked
+from tokguard.evidence.rows.row_set import NO_ROWS, Excerpt, RowSet
 from tokguard.guard.ranks import launched_first
+from tokguard.host import Host
 from tokguard.render.terminal import print_report
 from tokguard.report import ROWS_NAMED, Finding, GuardError, Report, Severity, Skipped, merged
+from tokguard.rules import RULES
+from tokguard.rules.declare import Check, Problem, Scale
+from tokguard.rules.fixes import worded
 
 
-def judge(config: GuardConfig, *evidence: object, where: str | None = None, enough: int = 0) -> Report:
-    """Run every check that takes one of these pieces of evidence.
+@dataclass(frozen=True)
+class Judge:
+    """The rules, as the user has configured them and in the words of the host."""
 
-    A share of fewer than `enough` rows proves nothing, since more of them are to come.
-    """
-    report, by_kind = Report(), {type(item).__name__: item for item in evidence}
-    for check in catalogue.checks(*map(type, evidence)):
-        if check.rule in config.ignore:
-            report.skipped.append(Skipped(check.rule, "ignored in the configuration"))
-            continue
-        with shielded(report, check.rule):
-            for problem in check.run(by_kind[check.evidence]):
-                if weighed := _weighed(check.rule, problem, enough):
-                    report.findings.append(config._retold(_finding(check.rule, weighed, config, where)))
-    return merged([report])
+    config: GuardConfig = field(default_factory=GuardConfig)
+    host: Host = field(default_factory=Host)
+
+    def __call__(self, *evidence: object, where: str | None = None, enough: int = 0) -> Report:
+        """Run every check that takes one of these pieces of evidence.
+
+        A share of fewer than `enough` rows proves nothing, since more of them are to come.
+        """
+        report, by_kind = Report(), {type(item): item for item in evidence}
+        for check in _checks_on(*by_kind):
+            if check.rule in self.config.ignore:
+                report.skipped.append(Skipped(check.rule, "ignored in the configuration"))
+                continue
+            with shielded(report, check.rule):
+                for problem in check.run(by_kind[check.evidence]):
+                    if weighed := _weighed(check.rule, problem, enough):
+                        report.findings.append(self._finding(check.rule, weighed, where))
+        return merged([report])
+
+    @property
+    def stops(self) -> bool:
+        """Whether an error ends the run."""
+        return self.config.on_error == "raise" and self.host.console is not None
+
+    def repairs(self, rule: str) -> bool:
+        return self.config.repair and rule not in self.config.ignore
+
+    def unchecked(self, why: Unchecked) -> Report:
+        return replace(self(why), complete=False)
+
+    def enforce(self, report: Report, *, cause: BaseException | None = None) -> None:
+        """Print the findings, if there are any, and raise on errors unless the user chose to go on."""
+        # Each rank maps the same rows, often before they have met.
+        if report.findings and self.host.console and launched_first():
+            print_report(report, out=self.host.console())
+        if not report.ok and self.stops:
+            raise GuardError(report) from cause
+
+    def _finding(self, name: str, problem: Problem, where: str | None) -> Finding:
+        rows = RowSet(NO_ROWS, None) if problem.rows is None else problem.rows
+        share = rows.count / rows.total if rows.count and rows.total else 1.0
+        severity = max(RULES[name].scale.severity(share), problem.at_most, key=lambda level: level.rank)
+        finding = Finding(
+            name,
+            Severity(self.config.severity.get(name, severity)),
+            problem.message,
+            worded(problem.help, self.host.words),
+            rows=tuple(rows.positions[:ROWS_NAMED].tolist()) if rows.numbered else (),
+            count=rows.count,
+            total=rows.total,
+            where=where,
+            details=(*rows.details, *problem.details, *([("cause", problem.cause)] if problem.cause else [])),
+            excerpts=(*((self._label(shown, where), shown.text) for shown in rows.excerpts), *problem.excerpts),
+        )
+        return self.host.locate(finding) if self.host.locate else finding
+
+    def _label(self, excerpt: Excerpt, where: str | None) -> str:
+        row = excerpt.position
+        if row is not None and self.host.renumber:
+            row = self.host.renumber(where, row)
+        return f"one {excerpt.verb or 'row'}" if row is None else f"row {row} {excerpt.verb}".rstrip()
 
 
 def rules_on(*evidence: type) -> list[str]:
-    return list(dict.fromkeys(check.rule for check in catalogue.checks(*evidence)))
-
-
-def unchecked(config: GuardConfig, why: Unchecked) -> Report:
-    return replace(judge(config, why), complete=False)
+    return list(dict.fromkeys(check.rule for check in _checks_on(*evidence)))
 
 
 def skip(reason: str, *evidence: type) -> Report:
@@ -73,37 +122,15 @@ def our_failure(error: str) -> str:
     return f"tokguard failed with {error}; TOKGUARD_DEBUG=1 shows the traceback"
 
 
-def enforce(report: Report, config: GuardConfig, *, cause: BaseException | None = None) -> None:
-    """Print the findings, if there are any, and raise on errors unless the user chose to go on."""
-    # Each rank maps the same rows, often before they have met.
-    if report.findings and launched_first():
-        print_report(report)
-    if not report.ok and config.on_error == "raise":
-        raise GuardError(report) from cause
+def _checks_on(*evidence: type) -> list[Check]:
+    return [check for rule in RULES.values() for check in rule.checks if check.evidence in evidence]
 
 
 def _weighed(name: str, problem: Problem, enough: int) -> Problem | None:
     """What can be said of it by now."""
-    scale = catalogue.rules()[name].scale
-    if not problem.total or problem.total >= enough:
+    scale, total = RULES[name].scale, None if problem.rows is None else problem.rows.total
+    if not total or total >= enough:
         return problem
     if problem.few_rows_prove or (problem.few_rows_prove is None and scale in (Scale.ERROR, Scale.WARNING)):
         return problem
     return replace(problem, at_most=Severity.WARNING) if scale is Scale.SHARE_WARNING else None
-
-
-def _finding(name: str, problem: Problem, config: GuardConfig, where: str | None) -> Finding:
-    share = (problem.count or 0) / problem.total if problem.total else 1.0
-    severity = max(catalogue.rules()[name].scale.severity(share), problem.at_most, key=lambda level: level.rank)
-    return Finding(
-        name,
-        Severity(config.severity.get(name, severity)),
-        problem.message,
-        problem.help,
-        rows=tuple(map(int, problem.rows[:ROWS_NAMED])),
-        count=problem.count,
-        total=problem.total,
-        where=where,
-        details=(*problem.details, *([("cause", problem.cause)] if problem.cause else [])),
-        excerpts=tuple(problem.excerpts),
-    )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tokguard.evidence.collation import SeenBatch
-from tokguard.evidence.table import HeldRows, Row
+from tokguard.evidence.rows.table import HeldRows, Row
+from tokguard.evidence.sequences.collation import SeenBatch
 
 
 @dataclass
@@ -41,5 +41,5 @@ class Reader:
 
 
 def first_of(rows: dict[int, Row]) -> HeldRows:
-    count = "row" if len(rows) == 1 else f"{len(rows):,} rows"
+    count = "row" if len(rows) == 1 else f"{len(rows):,} {{rows}}"
     return HeldRows(dict(sorted(rows.items())), f"the first {count} that the run read")

@@ -6,19 +6,19 @@ import os
 import sys
 from typing import Any
 
-from tokguard.evidence.share import Share
+from tokguard.evidence.rows.ranks import Ranks
 from tokguard.render.progress import track
 
 
 def launched_first() -> bool:
-    """For before the ranks have met, when `current_share` takes each for the only one."""
+    """For before the ranks have met, when `current_ranks` takes each for the only one."""
     return os.environ.get("RANK", "0") == "0"
 
 
-def current_share() -> Share:
+def current_ranks() -> Ranks:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
-        return Share(track=track)
+        return Ranks(track=track)
     rank, size = distributed.get_rank(), distributed.get_world_size()
 
     def gather(value: Any) -> list[Any]:
@@ -26,4 +26,4 @@ def current_share() -> Share:
         distributed.all_gather_object(values, value)
         return values
 
-    return Share(rank, size, gather, track) if rank == 0 else Share(rank, size, gather)
+    return Ranks(rank, size, gather, track) if rank == 0 else Ranks(rank, size, gather)

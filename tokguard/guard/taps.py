@@ -10,13 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tokguard.config import GuardConfig
-from tokguard.evidence.batches import BATCH_COLUMNS
-from tokguard.evidence.collation import Collator, CollatorFailure
-from tokguard.evidence.measure import TOKEN_COLUMNS
-from tokguard.evidence.table import Row, plain
+from tokguard.evidence.rows.table import Row, plain
+from tokguard.evidence.sequences.batches import BATCH_COLUMNS
+from tokguard.evidence.sequences.collation import Collator, CollatorFailure
+from tokguard.evidence.sequences.measure import TOKEN_COLUMNS
 from tokguard.guard.formatter import judge_formatted_row
-from tokguard.guard.judge import debugging, judge, shielded
+from tokguard.guard.judge import Judge, debugging, shielded
 from tokguard.isolation.mailbox import Mailbox
 from tokguard.isolation.reach import Ours
 from tokguard.report import GuardError, Report
@@ -65,11 +64,11 @@ Event = RawRow | Formatted | Dropped | Collating | Broken | Report
 class Taps(Ours):
     """Of one dataset. They record and do not judge, apart from naming a failure of the user's code as it happens."""
 
-    def __init__(self, config: GuardConfig, where: str | None) -> None:
-        self.config, self.where = config, where
+    def __init__(self, judge: Judge, where: str | None, on_failure: Callable[[Exception], None]) -> None:
+        self.judge, self.where = judge, where
         self.mailbox: Mailbox | None = None
         """Nothing is recorded without one."""
-        self.on_failure: Callable[[Exception], None] | None = None
+        self.on_failure: Callable[[Exception], None] | None = on_failure
         self.last: RawRow | None = None
         self.one_shot = False
         """The stream goes on where the last pass left it, so the count of its rows does too."""
@@ -84,6 +83,15 @@ class Taps(Ours):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"on_failure": None, "last": self.last and RawRow(self.last.position, {})}
+
+    def on_raw(self, stream: Any, *, one_shot: bool) -> Any:
+        self.one_shot = one_shot
+        return stream.filter(self.see_raw, with_indices=True)
+
+    def on_prepared(self, stream: Any, *, row_for_row: bool, shuffled: bool) -> Any:
+        batches, self.drops_rows = loaders.steps_after(stream, self.see_raw)
+        self.shuffled, self.in_order = shuffled, row_for_row and not shuffled and not (batches and self.drops_rows)
+        return loaders.explaining(stream.filter(self.see_prepared), self.explain)
 
     def see_raw(self, row: Row, index: int) -> bool:
         """A filter that keeps every row."""
@@ -129,7 +137,7 @@ class Taps(Ours):
         with self._recording():
             self.send(found)
         self.explain(stop := GuardError(found))
-        return stop if not found.ok and self.config.on_error == "raise" else None
+        return stop if not found.ok and self.judge.stops else None
 
     def _begin_pass(self, row: Row) -> None:
         if self.one_shot:
@@ -187,7 +195,7 @@ class FormatterTap(Ours):
 
     def _stop(self, row: Row, position: int, text: Any, error: Exception | None) -> None:
         taps = self._taps
-        found = judge_formatted_row(self._function, row, position, (text, error), taps.config, where=taps.where)
+        found = judge_formatted_row(self._function, row, position, (text, error), taps.judge, where=taps.where)
         if stop := taps.stop_for(found):
             raise stop from error
 
@@ -223,7 +231,7 @@ class CollatorTap(Ours):
             batch = self._function(rows)
         except Exception as error:
             named = seen.positions if seen and seen.positions and self._numbered else []
-            found = judge(taps.config, CollatorFailure(self._name, named, error), where=taps.where)
+            found = taps.judge(CollatorFailure(self._name, named, error), where=taps.where)
             if (stop := taps.stop_for(found)) is None:
                 raise
             if loaders.worker_number() is None:

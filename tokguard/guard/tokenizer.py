@@ -8,15 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from tokguard.config import GuardConfig, as_config
-from tokguard.evidence import Unavailable
-from tokguard.evidence.files import Unreadable
-from tokguard.evidence.flag_tables import FlagTable
-from tokguard.evidence.flags import Flags, Reference
-from tokguard.evidence.origin import reference_of, source_of
-from tokguard.evidence.roundtrip import RoundTrip
-from tokguard.evidence.template import Template
-from tokguard.evidence.tokenizer import Pipeline, SpecialTokens, served
-from tokguard.guard.judge import judge, rules_on, shielded
+from tokguard.evidence import Unavailable, stages
+from tokguard.evidence.folder.files import Unreadable
+from tokguard.evidence.folder.flag_tables import FlagTable
+from tokguard.evidence.folder.origin import reference_of, source_of
+from tokguard.evidence.tokenizer.flags import Flags, Reference
+from tokguard.evidence.tokenizer.roundtrip import RoundTrip
+from tokguard.evidence.tokenizer.special_tokens import Pipeline, SpecialTokens, served
+from tokguard.evidence.tokenizer.template import Template
+from tokguard.guard.judge import Judge, rules_on, shielded
 from tokguard.repair.tokenizer import repair_flags
 from tokguard.report import Report, merged
 from tokguard.upstream.tokenizer import probing, text_tokenizer
@@ -24,16 +24,16 @@ from tokguard.upstream.tokenizer import probing, text_tokenizer
 
 def check_tokenizer(tokenizer: Any, config: GuardConfig | None = None) -> Report:
     """Check a tokenizer, or the one in a processor. Nothing is changed."""
-    config = as_config(config)
-    flags, _ = judge_flags(require_tokenizer(tokenizer), config)
-    return merged([flags, _check_alone(tokenizer, config)])
+    judge = Judge(as_config(config))
+    flags, _ = judge_flags(require_tokenizer(tokenizer), judge)
+    return merged([flags, _check_alone(tokenizer, judge)])
 
 
 def fix_tokenizer(tokenizer: Any, config: GuardConfig | None = None) -> Report:
     """Switch off unsafe flags in place, then check the rest. Call it before the data is tokenized."""
-    config = as_config(config)
-    flags, _ = mend_flags(require_tokenizer(tokenizer), config)
-    return merged([flags, _check_alone(tokenizer, config)])
+    judge = Judge(as_config(config))
+    flags, _ = mend_flags(require_tokenizer(tokenizer), judge)
+    return merged([flags, _check_alone(tokenizer, judge)])
 
 
 def require_tokenizer(processing_class: Any) -> Any:
@@ -45,10 +45,6 @@ def require_tokenizer(processing_class: Any) -> Any:
     return tokenizer
 
 
-def repairs(config: GuardConfig, rule: str) -> bool:
-    return config.repair and rule not in config.ignore
-
-
 def with_repairs(before: Report, after: Report) -> Report:
     """`after`, plus the findings of `before` that are gone, marked as fixed."""
     left = {(finding.rule, finding.message) for finding in after.findings}
@@ -57,7 +53,7 @@ def with_repairs(before: Report, after: Report) -> Report:
 
 
 @contextmanager
-def stand_in(tokenizer: Any) -> Iterator[Any]:
+def probe_copy(tokenizer: Any) -> Iterator[Any]:
     """What to probe in place of the live tokenizer."""
     if tokenizer is None:
         raise Unavailable("there is no text tokenizer")
@@ -69,36 +65,36 @@ def stand_in(tokenizer: Any) -> Iterator[Any]:
         yield twin
 
 
-def judge_flags(tokenizer: Any, config: GuardConfig) -> tuple[Report, FlagTable]:
+def judge_flags(tokenizer: Any, judge: Judge) -> tuple[Report, FlagTable]:
     """The findings, and the flags that are unsafe."""
     report = Report()
-    with shielded(report, *rules_on(Flags)), stand_in(tokenizer) as twin:
+    with shielded(report, *rules_on(Flags)), probe_copy(tokenizer) as twin:
         reference = None
         with shielded(report, *rules_on(Flags)):  # Without a reference, the rest of the policy still applies.
-            reference = Reference.of(reference_of(tokenizer, config.base), tokenizer)
-        flags = Flags(twin, reference, config.repair_tokens)
-        return merged([judge(config, flags), report]), {} if "token-flags" in config.ignore else flags.to_switch_off
+            reference = Reference.of(reference_of(tokenizer, judge.config.base), tokenizer)
+        flags = Flags(twin, reference, judge.config.repair_tokens)
+        return merged([judge(flags), report]), {} if "token-flags" in judge.config.ignore else flags.to_switch_off
     return report, {}
 
 
-def mend_flags(tokenizer: Any, config: GuardConfig) -> tuple[Report, FlagTable]:
+def mend_flags(tokenizer: Any, judge: Judge) -> tuple[Report, FlagTable]:
     """The findings, and the flags that were switched off."""
-    report, unsafe = judge_flags(tokenizer, config)
-    if unsafe and config.repair:
+    report, unsafe = judge_flags(tokenizer, judge)
+    if unsafe and judge.config.repair:
         with shielded(report, "token-flags"):
             repair_flags(tokenizer, unsafe)
-            return with_repairs(report, judge_flags(tokenizer, config)[0]), unsafe
+            return with_repairs(report, judge_flags(tokenizer, judge)[0]), unsafe
     return report, {}
 
 
-def check_behaviour(tokenizer: Any, config: GuardConfig, *, causal: bool, template: Template | None) -> Report:
+def check_behaviour(tokenizer: Any, judge: Judge, *, causal: bool, template: Template | None) -> Report:
     """Every rule on a live tokenizer except token-flags."""
     report = Report()
-    with shielded(report, *rules_on(SpecialTokens, RoundTrip, Pipeline)), stand_in(tokenizer) as twin:
+    with shielded(report, *rules_on(*stages.BEHAVIOUR)), probe_copy(tokenizer) as twin:
         evidence: Collection[object] = [SpecialTokens(twin, causal=causal, template=template), RoundTrip(twin)]
         with shielded(report, *rules_on(Pipeline)):
             evidence = [*evidence, _pipeline(tokenizer, twin)]
-        return merged([judge(config, *evidence), report])
+        return merged([judge(*evidence), report])
     return report
 
 
@@ -110,12 +106,12 @@ def _pipeline(tokenizer: Any, twin: Any) -> Pipeline:
         raise Unavailable(f"where the tokenizer came from, {error}") from error
 
 
-def _check_alone(processing_class: Any, config: GuardConfig) -> Report:
+def _check_alone(processing_class: Any, judge: Judge) -> Report:
     """With no run to ask, a tokenizer is taken to be for generation unless it has the tokens of an encoder."""
     tokenizer = text_tokenizer(processing_class)
     own = getattr(processing_class, "chat_template", None)
     with probing(tokenizer) as twin:
         template = Template(twin, own if isinstance(own, str) else None)
         causal = template.exists or not any(getattr(twin, role, None) for role in ("cls_token", "sep_token"))
-        report = check_behaviour(tokenizer, config, causal=causal, template=template)
+        report = check_behaviour(tokenizer, judge, causal=causal, template=template)
     return merged([report, Report(checked=["the tokenizer"])])

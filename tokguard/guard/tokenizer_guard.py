@@ -11,22 +11,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokguard.config import GuardConfig
-from tokguard.evidence import Unavailable, probes
-from tokguard.evidence.damage import Damage
-from tokguard.evidence.files import GENERATION, MODEL, SEAL, SETTINGS, Edits, Files, Unreadable
-from tokguard.evidence.flag_tables import FlagTable, gained, live_flags, union
-from tokguard.evidence.flags import FlagsInRows, SpoiledFlags
-from tokguard.evidence.origin import folder_of
-from tokguard.evidence.saved import AdapterStops, Reloaded, SavedForm, WriteFailure, as_ids, stored_stop_ids
-from tokguard.evidence.seal import Seal
-from tokguard.evidence.template import Template
-from tokguard.guard.judge import judge, shielded, skip
-from tokguard.guard.tokenizer import check_behaviour, judge_flags, mend_flags, repairs, stand_in, with_repairs
+from tokguard.evidence import Unavailable, stages
+from tokguard.evidence.checkpoint.damage import Damage
+from tokguard.evidence.checkpoint.saved import AdapterStops, Reloaded, WriteFailure, as_ids, stored_stop_ids
+from tokguard.evidence.checkpoint.seal import Seal
+from tokguard.evidence.folder.files import GENERATION, MODEL, SEAL, SETTINGS, Edits, Files, Unreadable
+from tokguard.evidence.folder.flag_tables import FlagTable, gained, live_flags, union
+from tokguard.evidence.folder.origin import folder_of
+from tokguard.evidence.tokenizer import probes
+from tokguard.evidence.tokenizer.flags import FlagsInRows, SpoiledFlags
+from tokguard.evidence.tokenizer.template import Template
+from tokguard.guard.judge import Judge, shielded, skip
+from tokguard.guard.tokenizer import check_behaviour, judge_flags, mend_flags, probe_copy, with_repairs
 from tokguard.guard.verification import SAVE_RULES, CannotSave, Verified, mended_save, verify
 from tokguard.repair import edits, writing
 from tokguard.repair import tokenizer as live
 from tokguard.report import Finding, Report, Severity, merged, problems
+from tokguard.upstream import weights
 from tokguard.upstream.tokenizer import text_tokenizer, unsaved_settings
 
 # The keys of config.json that decide which tokenizer class loads.
@@ -37,14 +38,11 @@ _AFTER_SAVE_MODEL = "after save_model(), call tokguard.save_tokenizer(tokenizer,
 
 
 class TokenizerGuard:
-    """Each method returns a report, and neither prints nor raises.
+    """Each method returns a report, and neither prints nor raises."""
 
-    `reaches_every_save` is False for the callback alone, which is not told about `save_model()`.
-    """
-
-    def __init__(self, processing_class: Any, config: GuardConfig, *, reaches_every_save: bool = True) -> None:
+    def __init__(self, processing_class: Any, judge: Judge) -> None:
         self.tokenizer = text_tokenizer(processing_class)
-        self._processing_class, self._config, self._reaches_every_save = processing_class, config, reaches_every_save
+        self._processing_class, self._judge = processing_class, judge
         self._repaired: FlagTable = {}
         self._judged: tuple[FlagTable, Report] | None = None
         self._trained_flags: FlagTable | None = None
@@ -55,9 +53,9 @@ class TokenizerGuard:
     def repair_flags(self) -> Report:
         """Call it before any data is tokenized."""
         report = Report()
-        with shielded(report, "token-flags"), stand_in(self.tokenizer):
+        with shielded(report, "token-flags"), probe_copy(self.tokenizer):
             if self._judged is None or self._judged[0] != live_flags(self.tokenizer):
-                found, repaired = mend_flags(self.tokenizer, self._config)
+                found, repaired = mend_flags(self.tokenizer, self._judge)
                 self._repaired = union(self._repaired, repaired)
                 self._judged = live_flags(self.tokenizer), replace(found, findings=problems(found))
                 return replace(found, findings=[f for f in found.findings if f.fixed] + problems(found))
@@ -66,31 +64,31 @@ class TokenizerGuard:
 
     def judge_flags_after_data(self, rows: Callable[[], Iterable[Sequence[int]]], template: Template) -> Report:
         """For rows that were tokenized before the flags could be repaired. They are only read if a flag is unsafe."""
-        found, unsafe = judge_flags(self.tokenizer, self._config)
+        found, unsafe = judge_flags(self.tokenizer, self._judge)
         report = replace(found, findings=[])
         if not (suspects := union(unsafe, self._repaired)):
             return replace(found, findings=problems(found))
         with shielded(report, "token-flags"):
-            with stand_in(self.tokenizer) as twin:
+            with probe_copy(self.tokenizer) as twin:
                 evidence = FlagsInRows(twin, suspects, rows, template.exchange)
                 harmed = evidence.eaten
                 # Flags that were repaired up front are taken to have been so before the rows, unless those disprove it.
-                verdict = judge(self._config, evidence) if unsafe or harmed else Report()
+                verdict = self._judge(evidence) if unsafe or harmed else Report()
             # After harm, a run that goes on must ship the flags that its rows were made with.
             return verdict if harmed else merged([verdict, self.repair_flags()])
         return report
 
     def check(self, *, causal: bool, template: Template | None) -> Report:
-        report = check_behaviour(self.tokenizer, self._config, causal=causal, template=template)
+        report = check_behaviour(self.tokenizer, self._judge, causal=causal, template=template)
         # Notes are about the model as it ships, and would be repeated by every sound run.
         return replace(report, findings=[f for f in report.findings if f.severity != Severity.NOTE or self._chosen(f)])
 
     def trial_save(self, model: Any) -> Report:
         """Save into a temporary folder that looks like a checkpoint, and remember what the run trains with."""
         report = Report()
-        with shielded(report, *SAVE_RULES), stand_in(self.tokenizer) as twin:
+        with shielded(report, *SAVE_RULES), probe_copy(self.tokenizer) as twin:
             self._trained_flags, self._trained = live_flags(twin), None
-            if repairs(self._config, "baked-truncation"):
+            if self._judge.repairs("baked-truncation"):
                 live.forget_last_call(twin)  # As before_save will. The stand-in puts it back.
             try:
                 with tempfile.TemporaryDirectory(prefix="tokguard-") as scratch:
@@ -101,7 +99,7 @@ class TokenizerGuard:
                     # From now on the host's saves have these settings, and need the same repairs.
                     self._known_saves[_fingerprint(plain.edited(edits.with_keys(plain, SETTINGS, kept)))] = verified
             except CannotSave as failure:
-                return merged([failure.report, skip("the tokenizer cannot be saved", Reloaded, SavedForm)])
+                return merged([failure.report, skip("the tokenizer cannot be saved", *stages.SAVE)])
             except OSError as error:
                 raise Unavailable(f"the trial save could not be written: {error.strerror or error}") from error
             self._trained, self._settings_to_keep = verified.seal, self._settings_to_keep | kept
@@ -114,15 +112,15 @@ class TokenizerGuard:
         """Make the live tokenizer as right as it can be, for a save that `after_save` may never see."""
         report = Report()
         with shielded(report, "token-flags", "baked-truncation"):
-            with stand_in(self.tokenizer) as twin:
+            with probe_copy(self.tokenizer) as twin:
                 special = {token.content for token in probes.special_tokens(twin).values()}
                 now = {token: flags for token, flags in live_flags(twin).items() if token in special}
-            if repairs(self._config, "baked-truncation"):
+            if self._judge.repairs("baked-truncation"):
                 live.forget_last_call(self.tokenizer)
             live.keep_settings(self.tokenizer, self._settings_to_keep)
             spoiled = {} if self._trained_flags is None else gained(now, self._trained_flags)
-            found = judge(self._config, SpoiledFlags(spoiled))
-            if not repairs(self._config, "token-flags"):
+            found = self._judge(SpoiledFlags(spoiled))
+            if not self._judge.repairs("token-flags"):
                 return found
             live.repair_flags(self.tokenizer, spoiled)
             return with_repairs(found, Report())
@@ -143,9 +141,9 @@ class TokenizerGuard:
                 with writing.locked(path, wait=_LONGEST_WAIT):
                     writing.write(path, {**verified.files.edits, **generation, SEAL: seal.to_bytes()})
             except Unreadable as error:
-                return merged([report, judge(self._config, Damage([error]), where=str(path))])
+                return merged([report, self._judge(Damage([error]), where=str(path))])
             except OSError as error:
-                return merged([report, judge(self._config, WriteFailure(error), where=str(path))])
+                return merged([report, self._judge(WriteFailure(error), where=str(path))])
             if repeated:  # The trial save has said what there is to say, except that errors remain.
                 news = [replace(f, where=str(path)) for f in problems(verified.report) if f.severity == Severity.ERROR]
                 return merged([report, Report(news)])
@@ -155,29 +153,29 @@ class TokenizerGuard:
 
     def _save_like_a_host(self, model: Any, folder: Path) -> Report:
         settings = getattr(_unwrapped(model), "config", None)
-        if hasattr(settings, "to_json_file") and not _is_adapter(model):
+        if hasattr(settings, "to_json_file") and not weights.is_adapter(_unwrapped(model)):
             settings.to_json_file(folder / MODEL)  # type: ignore[union-attr]
-        return mended_save(self._processing_class, folder, self._config)
+        return mended_save(self._processing_class, folder, self._judge)
 
     def _verified(self, files: Files, where: str | None = None) -> Verified:
         """Files that were seen before need no reload: they get the same repairs."""
         if (key := _fingerprint(files)) not in self._known_saves:
-            verified = self._known_saves[key] = verify(self._processing_class, files, self._config, where)
+            verified = self._known_saves[key] = verify(self._processing_class, files, self._judge, where)
             if verified.files.edits:
                 repaired = replace(verified, files=files, report=Report(problems(verified.report)))
                 self._known_saves[_fingerprint(verified.files)] = repaired
         return self._known_saves[key]
 
     def _changed_since_training(self, where: str) -> Report:
-        with stand_in(self.tokenizer) as twin:
+        with probe_copy(self.tokenizer) as twin:
             template = getattr(self._processing_class, "chat_template", None)
             twin.chat_template = template or twin.chat_template
             changes = self._trained.mismatches(twin) if self._trained else []
-        return judge(self._config, Reloaded("trained", changes), where=where)
+        return self._judge(Reloaded("trained", changes), where=where)
 
     def _keep_stop_ids(self, model: Any) -> tuple[Report, Edits]:
         """A generation config for an adapter whose run stops at ids that its base model does not."""
-        if not _is_adapter(model) or not _stop_ids(model):
+        if not weights.is_adapter(_unwrapped(model)) or not _stop_ids(model):
             return Report(), {}
         generation = {GENERATION: _unwrapped(model).generation_config.to_json_string().encode()}
         try:
@@ -189,18 +187,18 @@ class TokenizerGuard:
             # The base model's files are out of reach, so the ids are written down whether or not they are its own.
             stops = AdapterStops(_stop_ids(model), as_ids(getattr(_unwrapped(model).config, "eos_token_id", None)))
             if not stops.lost:
-                return Report(), generation if repairs(self._config, "stop-not-configured") else {}
+                return Report(), generation if self._judge.repairs("stop-not-configured") else {}
             stored = MODEL, list(stops.base)
         if stored is None or not (stops := AdapterStops(_stop_ids(model), stored[1])).lost:
             return Report(), {}
-        found = judge(self._config, stops)
-        if not repairs(self._config, "stop-not-configured"):
+        found = self._judge(stops)
+        if not self._judge.repairs("stop-not-configured"):
             return found, {}
         return with_repairs(found, Report()), generation
 
     def _as_forecast(self, finding: Finding) -> Finding | None:
         """What a finding of the trial save means for the real saves."""
-        if not finding.fixed or self._reaches_every_save:
+        if not finding.fixed or self._judge.host.sees_every_save:
             return None if _routine(finding) else finding
         if finding.rule == "stop-not-configured":
             level = Severity.WARNING
@@ -219,7 +217,7 @@ class TokenizerGuard:
         )
 
     def _chosen(self, finding: Finding) -> bool:
-        return finding.rule in self._config.severity
+        return finding.rule in self._judge.config.severity
 
 
 def _routine(finding: Finding) -> bool:
@@ -239,10 +237,6 @@ def _unwrapped(model: Any) -> Any:
     while not hasattr(model, "config") and hasattr(model, "module"):
         model = model.module
     return model
-
-
-def _is_adapter(model: Any) -> bool:
-    return bool(getattr(_unwrapped(model), "peft_config", None))
 
 
 def _stop_ids(model: Any) -> list[int]:

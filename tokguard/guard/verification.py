@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokguard.config import GuardConfig
-from tokguard.evidence.files import Files
-from tokguard.evidence.flag_tables import gained, stored_flags
-from tokguard.evidence.saved import Expected, Reloaded, SavedForm, SaveFailure
-from tokguard.evidence.seal import Seal
-from tokguard.guard.judge import judge, rules_on
-from tokguard.guard.tokenizer import repairs, stand_in, with_repairs
+from tokguard.evidence import stages
+from tokguard.evidence.checkpoint.saved import Expected, Reloaded, SavedForm, SaveFailure
+from tokguard.evidence.checkpoint.seal import Seal
+from tokguard.evidence.folder.files import Files
+from tokguard.evidence.folder.flag_tables import gained, stored_flags
+from tokguard.guard.judge import Judge, rules_on
+from tokguard.guard.tokenizer import probe_copy, with_repairs
 from tokguard.repair import edits, search
 from tokguard.repair import tokenizer as live
 from tokguard.report import Report
 from tokguard.upstream.tokenizer import text_tokenizer, undisturbed, unsavable_arguments
 
-SAVE_RULES = rules_on(Reloaded, SavedForm)
+SAVE_RULES = rules_on(*stages.SAVE)
 
 
 @dataclass(frozen=True)
@@ -39,18 +39,18 @@ def plain_save(processing_class: Any, folder: Path) -> None:
             raise
 
 
-def mended_save(processing_class: Any, folder: Path, config: GuardConfig) -> Report:
+def mended_save(processing_class: Any, folder: Path, judge: Judge) -> Report:
     """`plain_save`, again without the arguments that make it raise. Raises CannotSave or OSError."""
     tokenizer = text_tokenizer(processing_class)
     if (error := _failure_to_save(processing_class, folder)) is None:
         return Report()
     arguments = unsavable_arguments(tokenizer)
-    found = judge(config, SaveFailure(error, arguments))
-    if arguments and repairs(config, "checkpoint-unreadable"):
+    found = judge(SaveFailure(error, arguments))
+    if arguments and judge.repairs("checkpoint-unreadable"):
         live.forget_arguments(tokenizer, arguments)
         if (error := _failure_to_save(processing_class, folder)) is None:
             return with_repairs(found, Report())
-        found = judge(config, SaveFailure(error, ()))
+        found = judge(SaveFailure(error, ()))
     raise CannotSave(found) from error
 
 
@@ -69,11 +69,11 @@ def _failure_to_save(processing_class: Any, folder: Path) -> Exception | None:
     return None
 
 
-def verify(processing_class: Any, files: Files, config: GuardConfig, where: str | None = None) -> Verified:
-    with stand_in(text_tokenizer(processing_class)) as twin:
+def verify(processing_class: Any, files: Files, judge: Judge, where: str | None = None) -> Verified:
+    with probe_copy(text_tokenizer(processing_class)) as twin:
         expected = Expected(twin, getattr(processing_class, "chat_template", None))
-        allowed = [rule for rule in SAVE_RULES if repairs(config, rule)]
-        if repairs(config, "token-flags"):  # Left by an earlier save, or spoiled just before this one.
+        allowed = [rule for rule in SAVE_RULES if judge.repairs(rule)]
+        if judge.repairs("token-flags"):  # Left by an earlier save, or spoiled just before this one.
             files = files.edited(edits.without_flags(files, gained(stored_flags(files), expected.seal.flags)))
         # The routine repairs come first, so that a sound save is reloaded only once.
         best = search.tidied(files, twin, allowed)
@@ -86,6 +86,6 @@ def verify(processing_class: Any, files: Files, config: GuardConfig, where: str 
             candidates = (search.tidied(c, twin, allowed) for c in search.toward(files, expected.seal, twin))
             if mended := search.first_that(lambda candidate: not expected.reloaded_from(candidate), candidates, best):
                 best, left = mended, []
-        before = judge(config, SavedForm(files, twin), Reloaded("live", found), where=where)
-        after = judge(config, SavedForm(best, twin), Reloaded("live", left), where=where)
+        before = judge(SavedForm(files, twin), Reloaded("live", found), where=where)
+        after = judge(SavedForm(best, twin), Reloaded("live", left), where=where)
         return Verified(best, expected.seal, with_repairs(before, after))

@@ -10,36 +10,34 @@ from typing import Any
 
 import numpy as np
 
-from tokguard.config import GuardConfig
-from tokguard.evidence import Unavailable
-from tokguard.evidence.collation import Collator, SeenBatch
-from tokguard.evidence.model import RowsAndBounds
-from tokguard.evidence.preparation import Preparation, inferred
-from tokguard.evidence.rows import RowScan
-from tokguard.evidence.sequences import SequenceScan
-from tokguard.evidence.share import Share
-from tokguard.evidence.table import HeldRows, Row
-from tokguard.guard.judge import judge, our_failure, rules_on, shielded, skip
+from tokguard.evidence import Unavailable, stages
+from tokguard.evidence.rows.scan import RowScan, scan_rows
+from tokguard.evidence.rows.table import HeldRows, Row
+from tokguard.evidence.sequences.collation import Collator, SeenBatch
+from tokguard.evidence.sequences.preparation import Preparation
+from tokguard.evidence.sequences.scan import SequenceScan, scan_sequences
+from tokguard.guard.judge import Judge, our_failure, rules_on, shielded, skip
 from tokguard.guard.lots import BatchLot, RawLot, Reader, first_of
-from tokguard.guard.ranks import current_share
-from tokguard.guard.splits import ENOUGH_ROWS, LossSetting, RawSetting, Split, judge_raw
+from tokguard.guard.prepared_rows import LossSetting
+from tokguard.guard.ranks import current_ranks
+from tokguard.guard.raw_rows import RawSetting, judge_raw
+from tokguard.guard.splits import ENOUGH_ROWS, Split
 from tokguard.guard.tally import Tally
-from tokguard.guard.taps import Broken, Collating, CollatorTap, Dropped, Formatted, RawRow, Taps, untapped
+from tokguard.guard.taps import Broken, Collating, CollatorTap, Dropped, Formatted, FormatterTap, RawRow, Taps, untapped
 from tokguard.isolation.mailbox import Mailbox
 from tokguard.report import Report, merged
+from tokguard.tasks.task import Task
 from tokguard.upstream import loaders, sft, storage
 
 LOT = 1000
 
 
 class Watch:
-    def __init__(self, config: GuardConfig, where: str | None) -> None:
-        self.taps, self._config, self._where = Taps(config, where), config, where
-        self.adjust: Callable[[Preparation], Preparation] | None = None
-        """A host's say in how the rows of a lot were prepared."""
-        self.raw_setting: RawSetting | None = None
+    def __init__(self, judge: Judge, where: str | None, on_failure: Callable[[Exception], None]) -> None:
+        self._taps, self._judge, self._where = Taps(judge, where, on_failure), judge, where
+        self._raw_setting: RawSetting | None = None
         """Set where a tap sees the raw rows."""
-        self.loss_setting: LossSetting | None = None
+        self._loss_setting: LossSetting | None = None
         self._split = Split(where)
         self._mailbox: Mailbox | None = None
         self._failures: list[Report] = []
@@ -50,33 +48,53 @@ class Watch:
     def attached(self) -> bool:
         return self._mailbox is not None
 
-    def attach(self, split: Split, loader: Any, args: Any, *, training: bool) -> None:
+    def tap_raw(self, stream: Any, *, one_shot: bool = False) -> Any:
+        return self._taps.on_raw(stream, one_shot=one_shot)
+
+    def tap_formatter(self, setting: RawSetting) -> Any:
+        """The formatter to prepare the tapped stream with, if there is one. From now on its raw rows are judged."""
+        self._raw_setting, formatter = setting, setting.formatter
+        return FormatterTap(formatter.function, self._taps, records=formatter.watched) if formatter else None
+
+    def tap_prepared(self, stream: Any, *, row_for_row: bool, shuffled: bool) -> Any:
+        if self._raw_setting is None or not loaders.takes_filters(stream):
+            return stream
+        return self._taps.on_prepared(stream, row_for_row=row_for_row, shuffled=shuffled)
+
+    def leave_raw_rows(self) -> None:
+        self._raw_setting = None
+
+    def hold_against(self, setting: LossSetting | None) -> None:
+        self._loss_setting = setting
+
+    def attach(self, split: Split, loader: Any, args: Any, task: Task) -> None:
         """Start to record. `loader` is the DataLoader itself."""
         self.detach()
         self._begin()
         dataset, shares = loaders.dataset_of(loader)
-        self._split, self._args, self._packing = split, args, sft.packs(args, training=training)
+        self._split, self._args, self._task = split, args, task
         self._collator = Collator(untapped(loader.collate_fn))
-        self._stream, self._one_of_several = storage.is_stream(dataset), shares or current_share().size > 1
-        self._counts_rows = self._stream and self.raw_setting is None and not sft.is_sft(args) and not shares
+        self._stream, self._one_of_several = storage.is_stream(dataset), shares or current_ranks().size > 1
+        self._counts_rows = self._stream and self._raw_setting is None and not sft.is_sft(args) and not shares
         known = split.preparation
         self._places = known.collation.places if known and not known.packed else None
         self._numbered = self._stream or known is None or (known.numbered and not known.packed)
-        self._mailbox = self.taps.mailbox = Mailbox(from_workers=loader.num_workers > 0)
+        self._mailbox = self._taps.mailbox = Mailbox(from_workers=loader.num_workers > 0)
         numbered = self._numbered and self._places is None and not loader.num_workers
-        loader.collate_fn = CollatorTap(self._collator, self.taps, numbered=numbered)
+        loader.collate_fn = CollatorTap(self._collator, self._taps, numbered=numbered)
 
     def detach(self) -> None:
         if self._mailbox:
             self._mailbox.close()
-        self._mailbox = self.taps.mailbox = None
+        self._mailbox = self._taps.mailbox = None
 
     def collect(self) -> None:
         """Take in what the taps have seen."""
         for number, event in self._mailbox.collect() if self._mailbox else ():
             reader = self._readers[number]
             if isinstance(event, RawRow):
-                reader.raw.rows[event.position] = event.row
+                if self._raw_setting:
+                    reader.raw.rows[event.position] = event.row
             elif isinstance(event, Formatted):
                 reader.raw.texts[event.position] = {"text": event.text}
             elif isinstance(event, Dropped):
@@ -99,20 +117,20 @@ class Watch:
         if known := split.preparation and split.preparation.having_seen(reader.prepared.batches):
             split.preparation = known
             return report
-        if split.rows is None and self.raw_setting and reader.raw:
+        if split.rows is None and self._raw_setting and reader.raw:
             setting = self._raw_setting_for(reader.raw)
-            report = judge_raw(split, first_of(reader.raw.rows), setting, Share(), enough=ENOUGH_ROWS)
+            report = judge_raw(split, first_of(reader.raw.rows), setting, enough=ENOUGH_ROWS)
         # A scan of other rows must not be asked about these.
         split.raw = split.raw if split.rows is None else None
         split.preparation, split.few = self._preparation(reader.prepared, first_of(reader.prepared.rows)), True
         # TRL may have read more rows than it has passed on.
-        return replace(report, checked=[split.preparation.rows.coverage] if split.raw else [])
+        return replace(report, checked=[split.preparation.rows.coverage()] if split.raw else [])
 
     def judge_lots(self, *, at_end: bool = False) -> Report | None:
         """The findings so far, if another lot was full. A share is first told when there are enough rows for one."""
         judged = False
         for number, reader in self._readers.items():
-            if reader.raw and self.raw_setting and (at_end or len(reader.raw) >= self._size(self._raw)):
+            if reader.raw and (at_end or len(reader.raw) >= self._size(self._raw)):
                 lot, reader.raw, judged = reader.raw, RawLot(), True
                 self._raw.add(self._judge_raw(lot).findings, len(lot), place=self._place(number), again=self._again)
             if reader.prepared and (at_end or len(reader.prepared) >= self._size(self._prepared)):
@@ -147,12 +165,12 @@ class Watch:
     def errors_in_last_rows(self) -> Report:
         """Of a stream, in each process that reads it."""
         lots = [reader.raw for reader in self._readers.values() if reader.raw]
-        if self.raw_setting is None:
+        if self._raw_setting is None:
             return Report()
-        if self.taps.last and not lots:
-            lots = [RawLot({self.taps.last.position: self.taps.last.row})]
+        if self._taps.last and not lots:
+            lots = [RawLot({self._taps.last.position: self._taps.last.row})]
         parts = [self._judge_raw(RawLot(dict([max(lot.rows.items())]))) for lot in lots]
-        errors = [finding for part in parts for finding in part.findings if finding.rule.startswith("bad-")]
+        errors = [finding for part in parts for finding in part.findings if finding.rule in ("bad-row", "bad-columns")]
         return Report([replace(finding, count=None, total=None) for finding in errors])
 
     def judge_waiting_rows(self) -> Report:
@@ -182,56 +200,56 @@ class Watch:
 
     def _is_out_of_range(self, row: Row) -> bool:
         with suppress(Unavailable, TypeError):  # The other rules name rows that are not lists of ids.
-            if self.loss_setting and (ids := row.get("input_ids")):
-                return max(ids) >= self.loss_setting.bounds.size or min(ids) < 0
+            if self._loss_setting and (ids := row.get("input_ids")):
+                return max(ids) >= self._loss_setting.embedding.size or min(ids) < 0
         return False
 
     def _size(self, tally: Tally) -> int:
         return LOT if tally.rows else ENOUGH_ROWS
 
     def _place(self, worker: int) -> str | None:
-        if self.taps.shuffled:
+        if self._taps.shuffled:
             return "the order in which the shuffled stream was read"
         shares = [f"dataloader worker {worker}"] if len(self._readers) > 1 else []
-        shares += [f"rank {current_share().rank}"] if self._one_of_several else []
+        shares += [f"rank {current_ranks().rank}"] if self._one_of_several else []
         return f"the share of {' of '.join(shares)}" if shares and self._stream else None
 
     def _raw_setting_for(self, lot: RawLot) -> RawSetting:
-        assert self.raw_setting is not None
-        formatter = self.raw_setting.formatter
-        return replace(self.raw_setting, formatter=formatter and replace(formatter, outputs=HeldRows(lot.texts)))
+        assert self._raw_setting is not None
+        formatter = self._raw_setting.formatter
+        return replace(self._raw_setting, formatter=formatter and replace(formatter, outputs=HeldRows(lot.texts)))
 
     def _judge_raw(self, lot: RawLot) -> Report:
         report, setting, known = Report(), self._raw_setting_for(lot), self._split.raw
         with shielded(self._trouble, *rules_on(RowScan)):
             if known is None:
-                return judge_raw(Split(self._where), HeldRows(lot.rows), setting, Share())
-            report = judge(self._config, known.on(HeldRows(lot.rows), setting.formatter), where=self._where)
+                return judge_raw(Split(self._where), HeldRows(lot.rows), setting)
+            report = self._judge(scan_rows(HeldRows(lot.rows), known.inspector, setting.formatter), where=self._where)
         return report
 
     def _preparation(self, lot: BatchLot, rows: HeldRows) -> Preparation:
-        start = inferred(rows, self._args, self._packing, self._collator)
-        follows = self.taps.in_order and lot.numbered
+        assert self._task.preparation is not None
+        start, host = self._task.preparation(rows, self._args, self._collator, self._where is None), self._judge.host
+        follows = self._taps.in_order and lot.numbered
         dropped = np.array(lot.dropped if follows else [], dtype=np.int64)
         collation = replace(start.collation, seen=lot.batches)
-        numbered = lot.numbered and not self._packing
+        numbered = lot.numbered and (start.numbered or not start.packed)
         found = replace(start, collation=collation, numbered=numbered, pieces=start.pieces or self._pieces)
         found = replace(found, dropped=dropped, sees_dropped=follows)
-        return self.adjust(found) if self.adjust else found
+        return host.prepared(found) if host.prepared else found
 
     def _judge_prepared(self, lot: BatchLot) -> Report:
-        report, setting = Report(), self.loss_setting
+        report, setting = Report(), self._loss_setting
         with shielded(self._trouble if setting else Report(), *rules_on(SequenceScan)):
             if setting:
-                scan = SequenceScan(self._preparation(lot, first_of(lot.rows)), setting.markers)
-                scan.run(Share())
-                evidence = [scan, RowsAndBounds(scan, setting.bounds)] if scan.total else []
-                report = judge(self._config, *evidence, where=self._where)
+                scan = scan_sequences(self._preparation(lot, first_of(lot.rows)), setting.special_ids)
+                evidence = stages.at_the_loss(scan, setting.embedding) if scan.total else []
+                report = self._judge(*evidence, where=self._where)
                 self._trouble.complete &= report.complete
                 # The last lot may be too small to show it.
                 self._pieces |= scan.total >= ENOUGH_ROWS and scan.in_pieces
         return report
 
     def so_far(self) -> Report:
-        findings = [*self._raw.findings(self._config), *self._prepared.findings(self._config)]
+        findings = [*self._raw.findings(self._judge.config), *self._prepared.findings(self._judge.config)]
         return merged([Report(findings), self._trouble if not self._trouble.complete else Report()])

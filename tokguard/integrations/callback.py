@@ -9,19 +9,18 @@ from typing import Any
 from transformers import TrainerCallback
 
 from tokguard.config import GuardConfig, as_config
-from tokguard.evidence.model import task_of
-from tokguard.evidence.rows import RowScan
-from tokguard.evidence.sequences import SequenceScan
-from tokguard.guard.judge import rules_on, shielded, skip
-from tokguard.guard.loader import Adjust, split_of
-from tokguard.guard.run import Guard, out_of_sight
-from tokguard.guard.splits import Split
+from tokguard.evidence import stages
+from tokguard.guard.judge import Judge, rules_on
+from tokguard.guard.run import Guard
 from tokguard.guard.taps import untapped
 from tokguard.guard.verification import SAVE_RULES
+from tokguard.host import Host
 from tokguard.report import Report
+from tokguard.tasks import task_of
 from tokguard.upstream import loaders, sft, storage
 
-_EVALUATION = "the evaluation set"
+_ALONE = Host(sees_every_save=False)
+_ROW_RULES = rules_on(*stages.RAW_ROWS, *stages.LOSS)
 
 
 class TokGuardCallback(TrainerCallback):
@@ -31,9 +30,7 @@ class TokGuardCallback(TrainerCallback):
     """
 
     def __init__(self, tokenizer: Any = None, config: GuardConfig | Mapping[str, Any] | None = None) -> None:
-        self._guard = Guard(as_config(config), reaches_every_save=False)
-        self._checked_at_start = False
-        self._adjust: Adjust | None = None
+        self._guard = Guard(Judge(as_config(config), _ALONE))
         self._evaluated: set[object] = set()
         if tokenizer is not None:
             self._guard.adopt(tokenizer)
@@ -42,16 +39,24 @@ class TokGuardCallback(TrainerCallback):
             with self._guard.hook("token-flags"):
                 self._guard.repair_flags()
 
+    @classmethod
+    def _of(cls, guard: Guard) -> TokGuardCallback:
+        """For a host that has a guard already."""
+        callback = cls()
+        callback._guard = guard
+        return callback
+
     @property
     def report(self) -> Report:
         return self._guard.report
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **run: Any) -> None:
-        guard, loader = self._guard, run.get("train_dataloader")
-        guard.ledger.started = False
+        guard, model, loader = self._guard, run.get("model"), run.get("train_dataloader")
+        guard.begin_run()
         with guard.hook():
-            if not self._checked_at_start:
-                self._check(run.get("model"), run.get("processing_class"), loader, args)
+            if guard.needs_loader:
+                self._adopt(run.get("processing_class"), loader)
+                guard.after_loader(task_of(model, args), loader, args, model)
         self.__dict__.pop("on_step_begin", None)
         with guard.hook():
             # A step on rows that were checked ahead calls nothing of ours before it.
@@ -59,16 +64,16 @@ class TokGuardCallback(TrainerCallback):
                 self.on_step_begin = self._begin_watched_step
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **run: Any) -> None:
-        with self._guard.hook(*rules_on(SequenceScan)):
+        with self._guard.hook(*_ROW_RULES):
             self._guard.watching.step()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         self.on_step_end(args, state, control)
-        guard = self._guard
-        with guard.hook(*rules_on(SequenceScan)):
-            guard.watching.end_pass(training=False)
-            if not guard.reaches_every_save and guard.train and guard.train.sequences:
-                self._check_evaluated(run.get("model"), run.get("eval_dataloader"), args)
+        guard, loader = self._guard, run.get("eval_dataloader")
+        with guard.hook(*_ROW_RULES):
+            guard.watching.end_evaluation()
+            if not guard.judge.host.sees_every_save and guard.sequences and self._is_new(loader):
+                guard.after_evaluation_loader(loader, args, run.get("model"))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         if control.should_save:
@@ -77,12 +82,12 @@ class TokGuardCallback(TrainerCallback):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         self.on_step_end(args, state, control)
-        with self._guard.hook(*rules_on(RowScan, SequenceScan)):
+        with self._guard.hook(*_ROW_RULES):
             self._guard.end_epoch()
 
     def on_save(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         with self._guard.hook(*SAVE_RULES):
-            if args.should_save and not self._guard.reaches_every_save:
+            if args.should_save and not self._guard.judge.host.sees_every_save:
                 output, name = Path(args.output_dir), f"checkpoint-{state.global_step}"
                 # A hyperparameter search gives each trial a folder of its own.
                 folders = output.glob(f"*/{name}" if state.is_hyper_param_search else name)
@@ -97,27 +102,16 @@ class TokGuardCallback(TrainerCallback):
         with self._guard.hook():
             self._guard.begin_step(run.get("model"))
 
-    def _check(self, model: Any, processing_class: Any, loader: Any, args: Any) -> None:
-        guard, collator = self._guard, untapped(getattr(loaders.inner_loader(loader), "collate_fn", None))
-        # Without a processing class, the Trainer saves the collator's tokenizer.
-        fallback = None if guard.has_tokenizer else getattr(sft.bare_collator(collator), "tokenizer", None)
-        guard.adopt(fallback if processing_class is None else processing_class)
-        task, split, trouble = task_of(model, args), Split(None), Report()
-        if not task and guard.has_tokenizer:
-            with shielded(trouble, *rules_on(SequenceScan)):
-                split = split_of(None, loader, args, guard.watching, self._adjust)
-        unseen = [out_of_sight()] if not task and not guard.reaches_every_save else []
-        guard.after_data([split], model, saves=args.should_save, not_causal=task, also=[trouble, *unseen])
+    def _adopt(self, processing_class: Any, loader: Any) -> None:
+        """Without a processing class, the Trainer saves the collator's tokenizer."""
+        if processing_class is None and not self._guard.has_tokenizer:
+            collator = untapped(getattr(loaders.inner_loader(loader), "collate_fn", None))
+            processing_class = getattr(sft.bare_collator(collator), "tokenizer", None)
+        self._guard.adopt(processing_class)
 
-    def _check_evaluated(self, model: Any, loader: Any, args: Any) -> None:
-        """A callback meets an evaluation set only after it has passed, so one that must be watched is left out."""
-        guard, dataset = self._guard, getattr(loaders.inner_loader(loader), "dataset", None)
+    def _is_new(self, loader: Any) -> bool:
+        dataset = getattr(loaders.inner_loader(loader), "dataset", None)
         identity = storage.fingerprint(dataset) if storage.is_arrow(dataset) else (type(dataset), id(dataset))
-        if identity in self._evaluated:
-            return
+        new = identity not in self._evaluated
         self._evaluated.add(identity)
-        split = split_of(_EVALUATION, loader, args, guard.watching, self._adjust)
-        if split.watched_because:
-            guard.ledger.note(skip(f"in {_EVALUATION}, {split.watched_because}", SequenceScan))
-        else:
-            guard.after_data([split], model, saves=False)
+        return new

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dis
+import functools
+import inspect
 import os
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent.parent) + os.sep, "<frozen")
 # These are often run from a checkout, or from a folder on PYTHONPATH.
@@ -63,7 +65,7 @@ class Bytecode:
     """It has `x[i] = ...`, `del x[i]` or `x += ...`."""
 
 
-@lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256)
 def read_bytecode(code: types.CodeType) -> Bytecode:
     found = Bytecode()
     for part in _with_inner(code):
@@ -84,6 +86,24 @@ def read_bytecode(code: types.CodeType) -> Bytecode:
             elif step.opname.startswith(_ITEM_WRITES) or (step.opname == "BINARY_OP" and step.argrepr.endswith("=")):
                 found.writes_items = True
     return found
+
+
+def innermost(handler: Any) -> Any:
+    """The user's function inside decorators, partials and `per_row`."""
+    handler = inspect.unwrap(handler)
+    return innermost(handler.func) if isinstance(handler, functools.partial) else handler
+
+
+def code_of(handler: Any) -> types.CodeType | None:
+    function = innermost(handler)
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+
+
+def outcome(function: Callable[[Any], Any], argument: Any) -> tuple[Any, Exception | None]:
+    try:
+        return function(argument), None
+    except Exception as error:
+        return None, error
 
 
 def closure_of(function: types.FunctionType) -> Iterator[tuple[str, object]]:

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
 from tokguard.config import GuardConfig, as_config
-from tokguard.evidence.handler_calls import Handler, Plan
+from tokguard.evidence.handlers.calls import Handler, MapCalls
 from tokguard.guard.handlers import StreamGuard, Verdicts, run_map
+from tokguard.guard.judge import Judge
 
 _Data = TypeVar("_Data")
 
@@ -27,11 +28,13 @@ def guarded_map(
     A sound handler gives the same rows and cache fingerprint as `map`. It is called a few extra times beforehand.
     On a stream, the checks run as the rows are read.
     """
-    data: Any = dataset
+    return map_under(Judge(as_config(guard)), dataset, handler, *map_args, **map_kwargs)
+
+
+def map_under(judge: Judge, data: Any, handler: Any, /, *map_args: Any, **map_kwargs: Any) -> Any:
     if not isinstance(data, Dataset | IterableDataset | DatasetDict | IterableDatasetDict):
         kinds = "a Dataset, IterableDataset, DatasetDict or IterableDatasetDict"
         raise TypeError(f"guarded_map takes {kinds} first, not {type(data).__name__}")
-    config = as_config(guard)
     positional = () if handler is None and "function" in map_kwargs else (handler, *map_args)
     arguments = dict(inspect.signature(data.map).bind(*positional, **map_kwargs).arguments)
     if arguments["function"] is None:
@@ -39,12 +42,12 @@ def guarded_map(
     if not callable(arguments["function"]):
         raise TypeError(f"the handler must be callable, and {type(arguments['function']).__name__} is not")
     if not isinstance(data, dict):
-        return _map_split(data, arguments, Verdicts(config, None), data.map)
+        return _map_split(data, arguments, Verdicts(judge, None), data.map)
     holder = IterableDatasetDict if isinstance(data, IterableDatasetDict) else DatasetDict
 
     def map_split(name: str) -> Any:
         # A dict's map has other defaults than its datasets' map, and they count in the fingerprint.
-        verdicts, alone = Verdicts(config, f"the split {str(name)!r}"), holder({name: data[name]})
+        verdicts, alone = Verdicts(judge, f"the split {str(name)!r}"), holder({name: data[name]})
         return _map_split(data[name], arguments, verdicts, lambda **given: alone.map(**given)[name], name)
 
     return holder({name: map_split(name) for name in data})
@@ -71,7 +74,7 @@ def _map_split(
     if not isinstance(dataset, Dataset) or not len(dataset) or not named <= set(dataset.column_names):
         return real_map(**arguments)  # it calls no handler, and has its own words for what is wrong
     batch_size, workers = arguments.get("batch_size", 1000), arguments.get("num_proc") or 0
-    plan = Plan(dataset, handler, batch_size, bool(arguments.get("drop_last_batch")), workers)
+    plan = MapCalls(dataset, handler, batch_size, bool(arguments.get("drop_last_batch")), workers)
     return run_map(plan, lambda: real_map(**arguments), verdicts)
 
 

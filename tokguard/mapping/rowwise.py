@@ -12,7 +12,8 @@ from typing import Any
 import pyarrow as pa
 from datasets.fingerprint import Hasher
 
-from tokguard.evidence.handler_fault import RowOutputError, innermost, type_name
+from tokguard.evidence.handlers.fault import RowOutputError, type_name
+from tokguard.isolation.code import innermost
 from tokguard.upstream.mapping import is_column, is_lazy, is_table
 
 

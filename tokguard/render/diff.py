@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from tokguard.evidence.comparison import TokenizerDiff
+from tokguard.evidence.checkpoint.comparison import TokenizerDiff
 from tokguard.render.terminal import printable
+from tokguard.text import counted
 
 _LINE_LIMIT = 200
 
@@ -44,7 +45,7 @@ def print_diff(diff: TokenizerDiff, out: Console, *, limit: int | None) -> None:
 
 
 def _count(tokens: Sequence[object], verb: str) -> str:
-    return f"{len(tokens):,} token{'s' * (len(tokens) != 1)} {verb}"
+    return f"{counted(len(tokens), 'token')} {verb}"
 
 
 def _flags(flags: frozenset[str]) -> str:

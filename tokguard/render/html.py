@@ -8,12 +8,12 @@ from importlib import resources
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from tokguard.evidence.lengths import Lengths
-from tokguard.evidence.sequences import SequenceScan
-from tokguard.evidence.summary import percent
+from tokguard.evidence.sequences.lengths import Lengths
+from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.render import preview
 from tokguard.render.terminal import printable, skipped_by_reason, verdict
 from tokguard.report import Report, problems
+from tokguard.text import percent
 
 _ROWS_SHOWN = 8
 

@@ -12,8 +12,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from tokguard.evidence.sequences import SequenceScan
-from tokguard.evidence.tokens import Token, read_tokens
+from tokguard.evidence.sequences.scan import SequenceScan
+from tokguard.evidence.sequences.tokens import Token, read_tokens
 from tokguard.render.terminal import console, printable
 
 LEGEND = "[special]   · space   ↵ newline   → tab"
@@ -37,7 +37,7 @@ class PreviewRow:
     tokens: Sequence[Token]
 
     def runs(self) -> Iterator[tuple[bool, list[Token | str]]]:
-        """Stretches of trained and of masked tokens. A string stands for tokens that are left out."""
+        """Spans of trained and of masked tokens. A string stands for tokens that are left out."""
         for trained, group in groupby(self.tokens, key=lambda token: token.trained):
             run = list(group)
             hidden = len(run) - 2 * _EDGE
@@ -66,8 +66,11 @@ class Preview:
                     if isinstance(token, str):
                         parts.append(f" {token} ")
                         continue
-                    parts.append(_span(_visible(token), kind + " special" * token.special, f"id {token.id}, {kind}"))
-                    parts.append("<br>" * token.text.endswith("\n"))
+                    parts.append(
+                        _span(_visible(token), f"{kind} special" if token.special else kind, f"id {token.id}, {kind}")
+                    )
+                    if token.text.endswith("\n"):
+                        parts.append("<br>")
             parts.append("</div>")
         return "".join([*parts, "</div>"])
 
@@ -123,11 +126,11 @@ def preview_rows(
             shown.append(PreviewRow(f"{name} makes the collator fail", ()))
             continue
         ids, labels = collated[0].visible()
-        tokens = read_tokens(sequences.markers, ids, labels)
+        tokens = read_tokens(sequences.special_ids, ids, labels)
         tokens[:1] = [token._replace(trained=False) for token in tokens[:1]]  # Nothing predicts the first token.
         title = f"{name}: {len(tokens):,} tokens, {sum(token.trained for token in tokens):,} trained"
         cut = not sequences.preparation.packed and position in sequences.truncated
-        shown.append(PreviewRow(title + ", truncated" * cut, tokens))
+        shown.append(PreviewRow(f"{title}, truncated" if cut else title, tokens))
     return Preview(shown)
 
 

@@ -14,16 +14,17 @@ from rich.console import Console
 from rich.text import Text
 
 from tokguard.report import Finding, Report, problems
+from tokguard.text import counted
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan", "fixed": "bold green"}
 _LABEL_WIDTH = 13
 _DIRECTION_MARKS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
-def console(*, stderr: bool = True) -> Console:
+def console(*, stderr: bool = True, file: TextIO | None = None) -> Console:
     """A console that reads no markup, so that a user's text stays text."""
-    file: Any = Forgiving(sys.stderr if stderr else sys.stdout)
-    return Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    forgiving: Any = Forgiving(file or (sys.stderr if stderr else sys.stdout))
+    return Console(file=forgiving, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class Forgiving:
@@ -78,16 +79,16 @@ def print_verdict(report: Report, seconds: float | None, out: Console) -> None:
 
 
 def verdict(report: Report, seconds: float | None = None) -> str:
-    counts = Counter(str(finding.severity) for finding in problems(report))
-    found = " and ".join(f"{count} {level}{'s' * (count > 1)}" for level, count in counts.items()) or "no problems"
-    repaired = sum(finding.fixed for finding in report.findings)
-    aside = [f"{repaired} repaired"] * bool(repaired) + ([] if seconds is None else [f"{seconds:.1f} s"])
-    scope = f"{found} in {', '.join(report.checked)}" + (f" ({', '.join(aside)})" if aside else "")
-    if report.complete:
-        return scope
-    if not report.checked:
+    if not report.complete and not report.checked:
         return "incomplete: nothing was checked"
-    return f"incomplete: {scope}" if counts else f"incomplete: nothing found in {scope.removeprefix(f'{found} in ')}"
+    counts = Counter(str(finding.severity) for finding in problems(report))
+    found = " and ".join(counted(count, level) for level, count in counts.items())
+    found = (found or "no problems") if report.complete else f"incomplete: {found or 'nothing found'}"
+    repaired = sum(finding.fixed for finding in report.findings)
+    aside = [f"{repaired} repaired"] if repaired else []
+    if seconds is not None:
+        aside.append(f"{seconds:.1f} s")
+    return f"{found} in {', '.join(report.checked)}" + (f" ({', '.join(aside)})" if aside else "")
 
 
 def skipped_by_reason(report: Report) -> dict[str, list[str]]:

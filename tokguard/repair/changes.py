@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from tokguard.evidence.files import SEAL, TOKENIZER, Files, Unreadable, marked_encoding
-from tokguard.evidence.flag_tables import token_entries
+from tokguard.evidence.folder.files import SEAL, TOKENIZER, Files, Unreadable, marked_encoding
+from tokguard.evidence.folder.flag_tables import token_entries
 from tokguard.upstream.tokenizer import FLAGS
 
 _ABSENT = object()

@@ -7,8 +7,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tokguard.evidence.files import GENERATION, SETTINGS, TOKEN_MAP, TOKENIZER, Edits, Files, marked_encoding
-from tokguard.evidence.flag_tables import FlagTable, token_entries
+from tokguard.evidence.folder.files import GENERATION, SETTINGS, TOKEN_MAP, TOKENIZER, Edits, Files, marked_encoding
+from tokguard.evidence.folder.flag_tables import FlagTable, token_entries
 from tokguard.upstream.portability import Obstacle, without
 
 

@@ -6,15 +6,15 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 from tokguard.evidence import Unavailable
-from tokguard.evidence.checkpoint import Checkpoint, StopIds
-from tokguard.evidence.comparison import BaseComparison
-from tokguard.evidence.damage import checked_files
-from tokguard.evidence.files import ADAPTER, MODEL, SEAL, SETTINGS, TOKENIZER, Edits, Files, Unreadable
-from tokguard.evidence.flag_tables import gained, stored_flags
-from tokguard.evidence.probes import ROLES
-from tokguard.evidence.saved import Expected
-from tokguard.evidence.seal import Seal
-from tokguard.evidence.tokenizer import Pipeline, token_id
+from tokguard.evidence.checkpoint.comparison import BaseComparison
+from tokguard.evidence.checkpoint.damage import checked_files
+from tokguard.evidence.checkpoint.folder import Checkpoint, StopIds
+from tokguard.evidence.checkpoint.saved import Expected
+from tokguard.evidence.checkpoint.seal import Seal
+from tokguard.evidence.folder.files import ADAPTER, MODEL, SEAL, SETTINGS, TOKENIZER, Edits, Files, Unreadable
+from tokguard.evidence.folder.flag_tables import gained, stored_flags
+from tokguard.evidence.tokenizer.probes import ROLES
+from tokguard.evidence.tokenizer.special_tokens import Pipeline, token_id
 from tokguard.repair import edits, search
 from tokguard.upstream.portability import as_generic
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tokguard.evidence.files import ADDED_TOKENS, SETTINGS, TOKEN_MAP, TOKENIZER, Files
-from tokguard.evidence.flag_tables import gained, stored_flags
-from tokguard.evidence.saved import SavedForm
-from tokguard.evidence.seal import Seal
+from tokguard.evidence.checkpoint.saved import SavedForm
+from tokguard.evidence.checkpoint.seal import Seal
+from tokguard.evidence.folder.files import ADDED_TOKENS, SETTINGS, TOKEN_MAP, TOKENIZER, Files
+from tokguard.evidence.folder.flag_tables import gained, stored_flags
 from tokguard.repair import edits
 from tokguard.upstream.portability import as_generic
 from tokguard.upstream.tokenizer import backend, unsaved_settings

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tokguard.evidence.flag_tables import FlagTable
+from tokguard.evidence.folder.flag_tables import FlagTable
 from tokguard.upstream.tokenizer import backend, switch_off
 
 

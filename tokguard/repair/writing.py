@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from tokguard.evidence.files import MORE_TEMPLATES, SEAL, SETTINGS, Edits
+from tokguard.evidence.folder.files import MORE_TEMPLATES, SEAL, SETTINGS, Edits
 
 ORIGINALS = "tokguard-originals"
 _DRAFT, _COMMITTED = ".tokguard-draft", ".tokguard-committed"
@@ -76,7 +76,7 @@ def write(folder: Path, edits: Edits, *, keep_originals: bool = False) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
     try:
         for name, content in edits.items():
-            target = draft / (name + _REMOVAL * (content is None))
+            target = draft / (name + _REMOVAL if content is None else name)
             _write_file(target, content or b"", sync=keep_originals)
             if (folder / name).is_file():
                 shutil.copymode(folder / name, target)

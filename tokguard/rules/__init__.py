@@ -1,8 +1,7 @@
-"""Pure functions from evidence to problems, one file for each subject.
-
-Validating a `GuardConfig` loads these files, so they import evidence for type checking only.
-"""
+"""Pure functions from evidence to problems, one file for each subject."""
 
 from tokguard.rules import checkpoint, handlers, labels, model, rows, run, tokenizer
+from tokguard.rules.declare import collect
 
-__all__ = ["checkpoint", "handlers", "labels", "model", "rows", "run", "tokenizer"]
+# A fault in one subject causes faults in the later ones, so findings of equal severity come in this order.
+RULES = collect(run, tokenizer, handlers, rows, labels, model, checkpoint)

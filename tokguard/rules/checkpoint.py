@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from tokguard.catalogue import Problem, Scale, also, rule
+from tokguard.evidence.checkpoint.comparison import BaseComparison
+from tokguard.evidence.checkpoint.damage import Damage
+from tokguard.evidence.checkpoint.folder import Embeddings, Resave, StopIds
+from tokguard.evidence.checkpoint.saved import AdapterStops, Reloaded, SavedForm, SaveFailure, WriteFailure
+from tokguard.evidence.checkpoint.seal import Mismatch
 from tokguard.report import Severity
-
-if TYPE_CHECKING:
-    from tokguard.evidence.checkpoint import Embeddings, Resave, StopIds
-    from tokguard.evidence.comparison import BaseComparison
-    from tokguard.evidence.damage import Damage
-    from tokguard.evidence.saved import AdapterStops, Reloaded, SavedForm, SaveFailure, WriteFailure
-    from tokguard.evidence.seal import Mismatch
+from tokguard.rules.declare import Problem, Scale, also, rule
+from tokguard.rules.model import id_out_of_range, stop_not_configured
+from tokguard.text import plural
 
 _FIX = "run `tokguard fix` on the folder"
 _FIX_OR_SAVE = f"{_FIX}, or save with tokguard.save_tokenizer(tokenizer, path)"
@@ -38,13 +37,13 @@ def checkpoint_unreadable(damage: Damage) -> Iterator[Problem]:
         yield Problem(str(error), error.help, at_most=Severity.WARNING)
 
 
-@also("checkpoint-unreadable")
+@also(checkpoint_unreadable)
 def cannot_write(failure: WriteFailure) -> Iterator[Problem]:
     message = f"the files could not be written: {failure.error.strerror or failure.error}"
     yield Problem(message, "free some space or use a folder that can be written, then run `tokguard fix` on it")
 
 
-@also("checkpoint-unreadable")
+@also(checkpoint_unreadable)
 def save_raises(failure: SaveFailure) -> Iterator[Problem]:
     names = " and ".join(failure.arguments)
     yield Problem(
@@ -82,7 +81,7 @@ def reload_mismatch(reloaded: Reloaded) -> Iterator[Problem]:
         yield Problem(message, advice, details=[*_lines(reloaded.mismatches, reloaded.against, "now"), *versions])
 
 
-@also("reload-mismatch")
+@also(reload_mismatch)
 def plain_save_would_change_ids(resave: Resave) -> Iterator[Problem]:
     if change := resave.change:
         yield Problem(
@@ -151,7 +150,7 @@ def base_drift(comparison: BaseComparison) -> Iterator[Problem]:
         )
 
 
-@also("id-out-of-range")
+@also(id_out_of_range)
 def token_has_no_saved_row(embeddings: Embeddings) -> Iterator[Problem]:
     if missing := embeddings.tokens_without_a_row:
         needed = [entry for entry in missing if entry[1] not in embeddings.unused_tokens]
@@ -166,7 +165,7 @@ def token_has_no_saved_row(embeddings: Embeddings) -> Iterator[Problem]:
         )
 
 
-@also("stop-not-configured")
+@also(stop_not_configured)
 def saved_stop_ids(stops: StopIds) -> Iterator[Problem]:
     for role, token, index in stops.missing:
         yield Problem(
@@ -183,7 +182,7 @@ def saved_stop_ids(stops: StopIds) -> Iterator[Problem]:
         )
 
 
-@also("stop-not-configured")
+@also(stop_not_configured)
 def adapter_loses_stop_ids(stops: AdapterStops) -> Iterator[Problem]:
     if stops.lost:
         yield Problem(
@@ -195,7 +194,7 @@ def adapter_loses_stop_ids(stops: AdapterStops) -> Iterator[Problem]:
 
 
 def _ids(ids: Sequence[int]) -> str:
-    return f"id{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}" if ids else "no id"
+    return f"{plural('id', len(ids))} {', '.join(map(str, ids))}" if ids else "no id"
 
 
 def _lines(mismatches: Sequence[Mismatch], expected: str, found: str) -> list[tuple[str, str]]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from tokguard.catalogue import Problem, rule
+from tokguard.evidence.handlers.fault import HandlerFault
+from tokguard.evidence.rows.row_set import RowSet
 from tokguard.report import Severity
-
-if TYPE_CHECKING:
-    from tokguard.evidence.handler_fault import HandlerFault
+from tokguard.rules import fixes
+from tokguard.rules.declare import Problem, rule
+from tokguard.rules.fixes import Help
 
 
 @rule("handler-not-batched")
@@ -35,9 +35,9 @@ def handler_not_batched(fault: HandlerFault) -> Iterator[Problem]:
         "batch-cut": f"a slice of {fault.column!r} drops rows from each batch instead of shortening each row",
     }
     if fault.kind in causes:
-        advice = "remove batched=True, or wrap the handler in tokguard.per_row(...)"
+        advice = [fixes.UNBATCH, fixes.OR_LIFT]
         if fault.kind == "list-in-text":
-            advice += f"; if it loops over the batch already, take {fault.column!r} from that loop too"
+            advice.append(fixes.OR_LOOP.of(column=fault.column))
         written = "is written" if fault.certain else "seems to be written"
         yield _problem(fault, f"{written} for one row, but is given batches", advice, causes[fault.kind])
 
@@ -59,7 +59,7 @@ def handler_needs_batch(fault: HandlerFault) -> Iterator[Problem]:
         "letters-as-batch": f"it takes each letter of a text for a row, and {fault.column!r} holds the pieces",
     }
     if fault.kind in causes:
-        advice = "rewrite it to take one row and return one string" if fault.formatter else "pass batched=True"
+        advice: Help = "rewrite it to take one row and return one string" if fault.formatter else fixes.BATCH
         written = "is written" if fault.certain or fault.formatter else "seems to be written"
         yield _problem(fault, f"{written} for batches, but is given single rows", advice, causes[fault.kind])
 
@@ -125,7 +125,7 @@ def empty_batch(fault: HandlerFault) -> Iterator[Problem]:
         message = "hands the tokenizer an empty batch" if fault.error else "returns an empty list for the tokenizer"
         then = "return one string for each row" if fault.formatter else "tokenize what is left"
         cause = f"the tokenizer raises {type(fault.error).__name__} on an empty list" if fault.error else None
-        yield _problem(fault, message, f"drop unwanted rows with dataset.filter(...) first, and {then}", cause)
+        yield _problem(fault, message, [fixes.FILTER_FIRST, f", and {then}"], cause)
 
 
 @rule("formatter-ignored")
@@ -154,13 +154,11 @@ def formatter_ignored(fault: HandlerFault) -> Iterator[Problem]:
         yield _problem(fault, message, advice, f"TRL trains on the column {column!r} instead")
 
 
-def _problem(fault: HandlerFault, message: str, advice: str, cause: str | None = None) -> Problem:
+def _problem(fault: HandlerFault, message: str, advice: Help, cause: str | None = None) -> Problem:
     return Problem(
         f"{'formatting_func' if fault.formatter else 'the handler'} `{fault.name}` {message}",
         advice,
-        rows=fault.rows,
-        count=fault.count or len(fault.rows) or None,
-        total=fault.total,
+        rows=RowSet.of(fault.rows, fault.total),
         cause=cause,
         details=[("at", line)] if (line := fault.line) else [],
         excerpts=fault.excerpts,

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from tokguard.catalogue import Problem, Scale, also, rule
+from tokguard.evidence.rows.row_set import RowSet
+from tokguard.evidence.sequences.collation import CollatorFailure
+from tokguard.evidence.sequences.dropped_rows import DroppedRows
+from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.report import Severity
-
-if TYPE_CHECKING:
-    from tokguard.evidence.collation import CollatorFailure
-    from tokguard.evidence.hits import Hits
-    from tokguard.evidence.left_out import LeftOut
-    from tokguard.evidence.sequences import SequenceScan
-
-_CHECK_THE_ROWS = "check the roles, the answers and the masks of these rows, or remove them"
-_OWN_COLLATOR = "remove data_collator=..., so that TRL's own collator pads by position"
-_OR_SEQ2SEQ = f"{_OWN_COLLATOR} (in a plain Trainer, pass labels and use DataCollatorForSeq2Seq)"
+from tokguard.rules import fixes
+from tokguard.rules.declare import Problem, Scale, also, rule
+from tokguard.rules.fixes import Fix, Help
 
 
 @rule("collator-error")
@@ -26,16 +21,16 @@ def collator_error(sequences: SequenceScan) -> Iterator[Problem]:
     It is tried on the shortest and the longest rows together, since a failure to pad may show only hours into a run.
     """
     if (failure := sequences.collator_failure) and not sequences.keeps_batch_dimension:
-        yield from collator_raised(failure)
+        yield from collator_raised.run(failure)
 
 
-@also("collator-error")
+@also(collator_error)
 def collator_raised(failure: CollatorFailure) -> Iterator[Problem]:
     yield Problem(
         f"{failure.name} raises {type(failure.error).__name__} on a batch of real rows",
         cause="the trainer removes a column that it reads" if failure.starved else None,
-        help="set remove_unused_columns=False" if failure.starved else _OR_SEQ2SEQ,
-        rows=failure.rows,
+        help="set remove_unused_columns=False" if failure.starved else fixes.PADDING_COLLATOR,
+        rows=RowSet.of(failure.rows, counted=False),
         excerpts=[("it says", " ".join(str(failure.error).split())[:300])],
     )
 
@@ -53,9 +48,9 @@ def labels_misaligned(sequences: SequenceScan) -> Iterator[Problem]:
         ("labels-filled", "labels are masked with another value than -100"),
         ("labels-differ", "labels are shifted against input_ids, or belong to other text"),
     ):
-        if hits := sequences.marked(mark):
+        if rows := sequences.marked(mark):
             cause = f"{sequences.collation.name} builds them so" if sequences.changed_by_collator(mark) else None
-            yield hits.problem(message, cause=cause, help=advice)
+            yield Problem(message, cause=cause, rows=rows, help=advice)
             return
 
 
@@ -68,21 +63,25 @@ def mask_ignored(sequences: SequenceScan) -> Iterator[Problem]:
     """
     preparation = sequences.preparation
     unmasked = sequences.unmasked_by_collator
-    if (hits := unmasked) and preparation.masks_lost and not preparation.packed:
-        yield hits.problem(
+    if (rows := unmasked) and preparation.masks_lost and not preparation.packed:
+        yield Problem(
             f"TRL removes `{'` and `'.join(preparation.masks)}`, so the prompts are trained on",
+            rows=rows,
             help="set use_liger_kernel=False, or upgrade trl",
         )
-    elif hits and ("labels" in sequences.rows.columns or not sequences.collation.collator.is_trls_own):
+    elif rows and ("labels" in sequences.rows.columns or not sequences.collation.collator.is_trls_own):
         cause = f"{sequences.collation.name} builds its own labels"
-        yield hits.problem("the collator trains on tokens that the rows mask", cause=cause, help=_OR_SEQ2SEQ)
+        yield Problem(
+            "the collator trains on tokens that the rows mask", cause=cause, rows=rows, help=fixes.PADDING_COLLATOR
+        )
     elif preparation.masks_lost and preparation.packed and sequences.masks_anything:
         yield Problem(
             "packing drops the masks, so the prompts are trained on", help="set packing=False, or upgrade trl"
         )
-    elif hits := unmasked or sequences.marked("mask-ignored"):
-        yield hits.problem(
+    elif rows := unmasked or sequences.marked("mask-ignored"):
+        yield Problem(
             f"the labels do not follow `{'` and `'.join(preparation.masks)}`",
+            rows=rows,
             help="set completion_only_loss=True, and pass no `labels` column beside the masks",
         )
     elif preparation.masking_asked_by and not sequences.masks_anything:
@@ -99,11 +98,11 @@ def padding_trained(sequences: SequenceScan) -> Iterator[Problem]:
 
     The loss looks excellent, because padding is easy to predict, and the model learns to emit it.
     """
-    if hits := sequences.marked("padding-trained", "ends"):
-        advice = "tokenize without padding, and let the collator pad; or set the labels of the padding to -100"
+    if rows := sequences.marked("padding-trained", "ends"):
+        advice: Help = "tokenize without padding, and let the collator pad; or set the labels of the padding to -100"
         if sequences.changed_by_collator("padding-trained"):
-            advice = f"pad the labels with -100 in {sequences.collation.name}, or {_OWN_COLLATOR}"
-        yield hits.problem("the model is trained to predict padding", help=advice)
+            advice = [f"pad the labels with -100 in {sequences.collation.name}, or ", fixes.OWN_COLLATOR]
+        yield Problem("the model is trained to predict padding", rows=rows, help=advice)
 
 
 @rule("rows-dropped", Scale.SHARE)
@@ -112,18 +111,18 @@ def rows_dropped(sequences: SequenceScan) -> Iterator[Problem]:
 
     TRL drops a row that has nothing left to learn, usually because its prompt alone fills `max_length`.
     """
-    if hits := sequences.dropped:
-        advice = _more_targets(sequences, hits)
-        yield hits.problem("rows are dropped, since nothing in them is trained on", help=advice)
+    if rows := sequences.dropped:
+        advice = _more_targets(sequences, rows)
+        yield Problem("rows are dropped, since nothing in them is trained on", rows=rows, help=advice)
 
 
-@also("rows-dropped")
-def rows_left_out(left_out: LeftOut) -> Iterator[Problem]:
-    if hits := left_out.too_long:
-        advice = f"raise max_length to {left_out.longest:,}, or shorten or remove these rows"
-        yield hits.problem(f"rows are dropped, since they are longer than {left_out.limit:,} tokens", help=advice)
-    if hits := left_out.without_targets:
-        yield hits.problem("rows are dropped, since nothing in them is trained on", help=_CHECK_THE_ROWS)
+@also(rows_dropped)
+def rows_left_out(dropped: DroppedRows) -> Iterator[Problem]:
+    if rows := dropped.too_long:
+        advice: Help = [fixes.RAISE_LIMIT.of(length=dropped.longest), ", or shorten or remove these rows"]
+        yield Problem(f"rows are dropped, since they are longer than {dropped.limit:,} tokens", rows=rows, help=advice)
+    if rows := dropped.without_targets:
+        yield Problem("rows are dropped, since nothing in them is trained on", rows=rows, help=fixes.CHECK_ROWS)
 
 
 @rule("no-targets", Scale.SHARE)
@@ -132,13 +131,13 @@ def no_targets(sequences: SequenceScan) -> Iterator[Problem]:
 
     The answer lies beyond `max_length`, or the masking did not find it. Such rows cost time and add no loss.
     """
-    hits = sequences.marked("no-targets", "ends")
-    if hits and not (sequences.in_pieces and len(hits) < hits.total):
-        advice = _more_targets(sequences, hits)
-        proven = hits.are_all and not sequences.may_be_cut(hits)
+    rows = sequences.marked("no-targets", "ends")
+    if rows and not (sequences.in_pieces and len(rows) < (rows.total or 0)):
+        advice = _more_targets(sequences, rows)
+        proven = rows.are_all and not sequences.may_be_cut(rows)
         if sequences.changed_by_collator("no-targets"):
-            advice = f"check that the marker which {sequences.collation.name} looks for is in these rows, as tokens"
-        yield hits.problem("every label is masked, so nothing is learned", help=advice, few_rows_prove=proven)
+            advice = fixes.CHECK_MARKER.of(collator=sequences.collation.name)
+        yield Problem("every label is masked, so nothing is learned", rows=rows, help=advice, few_rows_prove=proven)
 
 
 @rule("truncated", Scale.SHARE)
@@ -148,11 +147,12 @@ def truncated(sequences: SequenceScan) -> Iterator[Problem]:
     A cut answer loses its stop token, so the model learns to run on. For plain documents this is at most a warning,
     and blocks cut from a longer text are no alarm.
     """
-    if hits := sequences.truncated_with_targets:
+    if rows := sequences.truncated_with_targets:
         limit, keep_end = sequences.limit, sequences.preparation.cut.keep_end
-        yield hits.problem(
+        yield Problem(
             f"rows lose their {'start' if keep_end else 'end'} at {limit:,} tokens",
-            help=f"{_longer(sequences)}, or shorten or remove these rows",
+            rows=rows,
+            help=[_longer(sequences), ", or shorten or remove these rows"],
             at_most=Severity.ERROR if sequences.teaches_answers and not keep_end else Severity.WARNING,
         )
 
@@ -164,28 +164,30 @@ def stop_not_trained(sequences: SequenceScan) -> Iterator[Problem]:
     The model never learns to stop, and the loss does not show it. `pad == eos` alone is no alarm: only the labels
     tell. Nor are pieces of a longer text, which end wherever they were cut.
     """
-    if not (hits := sequences.without_stop):
+    if not (rows := sequences.without_stop):
         return
-    markers = sequences.markers
-    stop = markers.name(markers.terminator if sequences.is_chat and markers.terminator >= 0 else markers.eos)
+    special_ids = sequences.special_ids
+    stop = special_ids.name(
+        special_ids.terminator if sequences.is_chat and special_ids.terminator >= 0 else special_ids.eos
+    )
     if sequences.changed_by_collator("no-stop"):
-        shared = ", and pad is also the stop token" if markers.pad in markers.stops else ""
+        shared = ", and pad is also the stop token" if special_ids.pad in special_ids.stops else ""
         cause = f"{sequences.collation.name} masks {'every pad id' if shared else 'the stop token'}{shared}"
-        advice = _OR_SEQ2SEQ
-    elif sequences.ends_in_masked_stop(hits):
+        advice: Help = fixes.COLLATOR_THAT_KEEPS_STOP
+    elif sequences.ends_in_masked_stop(rows):
         cause = "the stop token is in the row, and its label is masked"
-        advice = f"include {stop} in the mask; in a chat template, move it inside {{% generation %}}"
-    elif sequences.raw and sequences.raw.layout.kind == "conversation":
+        advice = fixes.UNMASK_STOP.of(stop=stop)
+    elif sequences.raw and sequences.raw.columns.kind == "conversation":
         cause, advice = "the chat template writes no stop token", "write {{ eos_token }} after each answer in it"
     elif sequences.raw and {"completion", "text"} <= set(sequences.raw.rows.columns):
         cause, advice = "TRL appends EOS to `text`, and trains on `completion`", "remove the `text` column"
     elif column := sequences.raw and sequences.raw.renamed_text:
         cause, advice = "this TRL appends EOS only to a column called `text`", f"rename `{column}` to `text`"
     else:
-        cause, advice = "the rows do not end in a stop token", f"append {stop} to each row when you tokenize it"
-    masked = sequences.ends_in_masked_stop(hits) and len(hits) * 2 >= hits.total
-    proven = masked or (hits.are_all and not sequences.may_be_cut(hits))
-    yield hits.problem("the model will not learn to stop", cause=cause, help=advice, few_rows_prove=proven)
+        cause, advice = "the rows do not end in a stop token", fixes.APPEND_STOP.of(stop=stop)
+    masked = sequences.ends_in_masked_stop(rows) and len(rows) * 2 >= (rows.total or 0)
+    proven = masked or (rows.are_all and not sequences.may_be_cut(rows))
+    yield Problem("the model will not learn to stop", cause=cause, rows=rows, help=advice, few_rows_prove=proven)
 
 
 @rule("double-bos", Scale.WARNING)
@@ -195,13 +197,15 @@ def double_bos(sequences: SequenceScan) -> Iterator[Problem]:
     The text holds one and the tokenizer adds another. A server sends one, so the model is tuned on a start that it
     never meets again.
     """
-    markers = sequences.markers
-    if markers.opening == [markers.bos] * 2 or sequences.in_pieces:
+    special_ids = sequences.special_ids
+    if special_ids.opening == [special_ids.bos] * 2 or sequences.in_pieces:
         return
-    if hits := sequences.marked("double-bos", "starts"):
-        yield hits.problem(
+    if rows := sequences.marked("double-bos", "starts"):
+        bos = special_ids.name(special_ids.bos)
+        yield Problem(
             "rows start with two BOS tokens",
-            help=f"remove {markers.name(markers.bos)} from the start of the text, or pass `messages` unrendered",
+            rows=rows,
+            help=f"remove {bos} from the start of the text, or pass `messages` unrendered",
         )
 
 
@@ -211,11 +215,12 @@ def bos_missing(sequences: SequenceScan) -> Iterator[Problem]:
 
     Rows that start as the chat template does, and pieces of a longer text, are no alarm.
     """
-    if sequences.in_pieces or (sequences.raw and sequences.raw.layout.kind == "conversation"):
+    if sequences.in_pieces or (sequences.raw and sequences.raw.columns.kind == "conversation"):
         return
-    if hits := sequences.marked("no-bos", "starts"):
-        yield hits.problem(
-            f"rows do not start with {sequences.markers.name(sequences.markers.bos)}, as requests will",
+    if rows := sequences.marked("no-bos", "starts"):
+        yield Problem(
+            f"rows do not start with {sequences.special_ids.name(sequences.special_ids.bos)}, as requests will",
+            rows=rows,
             help="tokenize with add_special_tokens=True, or put the BOS id first",
         )
 
@@ -227,21 +232,20 @@ def double_eos(sequences: SequenceScan) -> Iterator[Problem]:
     The text or the trainer supplies one, and the tokenizer adds another. Such a tokenizer also ends every prompt
     with EOS at serving time.
     """
-    if sequences.markers.ends_with_two_eos or sequences.in_pieces:
+    if sequences.special_ids.ends_with_two_eos or sequences.in_pieces:
         return
-    if hits := sequences.marked("double-eos", "ends"):
-        yield hits.problem(
+    if rows := sequences.marked("double-eos", "ends"):
+        yield Problem(
             "rows end with two EOS tokens",
+            rows=rows,
             help="append EOS in one place only: load the tokenizer with add_eos_token=False, or pass input_ids",
         )
 
 
-def _longer(sequences: SequenceScan) -> str:
-    known = sequences.longest > sequences.limit
-    return f"raise max_length to {sequences.longest:,}" if known else "raise the length limit"
+def _longer(sequences: SequenceScan) -> Fix:
+    longest = sequences.longest if sequences.longest > sequences.limit else sequences.preparation.longest_before
+    return fixes.RAISE_LIMIT.of(length=longest) if longest else fixes.RAISE_SOME_LIMIT
 
 
-def _more_targets(sequences: SequenceScan, hits: Hits) -> str:
-    if sequences.fills_the_limit(hits):
-        return f"{_longer(sequences)}, or shorten the prompts"
-    return _CHECK_THE_ROWS
+def _more_targets(sequences: SequenceScan, rows: RowSet) -> Help:
+    return [_longer(sequences), ", or shorten the prompts"] if sequences.fills_the_limit(rows) else fixes.CHECK_ROWS

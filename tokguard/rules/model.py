@@ -3,40 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from tokguard.catalogue import Problem, Scale, also, rule
+from tokguard.evidence.model.facts import ModelFacts, RowsAndEmbedding
 from tokguard.report import Severity
-
-if TYPE_CHECKING:
-    from tokguard.evidence.model import ModelFacts, RowsAndBounds
+from tokguard.rules import fixes
+from tokguard.rules.declare import Problem, Scale, also, rule
+from tokguard.rules.fixes import Fix, Help
 
 _RESIZE = "call model.resize_token_embeddings(len(tokenizer)), or use the tokenizer that belongs to the model"
 
 
 @rule("id-out-of-range")
-def id_out_of_range(data: RowsAndBounds) -> Iterator[Problem]:
+def id_out_of_range(data: RowsAndEmbedding) -> Iterator[Problem]:
     """An id in a row, or a special token's id, has no embedding row.
 
     The run dies at the first such row, on a GPU with a bare device-side assert. A pad token without a row makes the
     checkpoint unloadable. Spare embedding rows are normal.
     """
-    if hits := data.beyond:
-        index, markers, advice = data.extreme, data.sequences.markers, _RESIZE
-        name = f"{markers.added[index]} (id {index:,})" if index in markers.added else f"id {index:,}"
+    if rows := data.beyond:
+        index, special_ids, advice = data.extreme, data.sequences.special_ids, _RESIZE
+        name = f"{special_ids.added[index]} (id {index:,})" if index in special_ids.added else f"id {index:,}"
         if index < 0:
             advice = "keep -100 in the labels, and out of input_ids"
-        elif index >= len(markers.tokenizer):
+        elif index >= len(special_ids.tokenizer):
             advice = "this tokenizer has no such id: tokenize the rows again with the model's own tokenizer"
-        yield hits.problem(f"{name} lies outside the embedding's {data.bounds.size:,} rows", help=advice)
-    elif hits := data.unwritable:
-        yield hits.problem(f"a target lies outside the output layer's {data.bounds.outputs:,} rows", help=_RESIZE)
+        yield Problem(f"{name} lies outside the embedding's {data.embedding.size:,} rows", rows=rows, help=advice)
+    elif rows := data.unwritable:
+        yield Problem(
+            f"a target lies outside the output layer's {data.embedding.outputs:,} rows", rows=rows, help=_RESIZE
+        )
 
 
-@also("id-out-of-range")
+@also(id_out_of_range)
 def special_token_out_of_range(model: ModelFacts) -> Iterator[Problem]:
     if tokens := model.specials_beyond:
-        yield Problem(f"the embedding's {model.bounds.size:,} rows end before {_listed(tokens)}", help=_RESIZE)
+        yield Problem(f"the embedding's {model.embedding.size:,} rows end before {_listed(tokens)}", help=_RESIZE)
 
 
 @rule("token-untrained")
@@ -50,13 +51,16 @@ def token_untrained(model: ModelFacts) -> Iterator[Problem]:
     untrained, unread = model.untrained
     for target, verb in ((True, "write"), (True, "read"), (False, "read")):
         if tokens := [token for token in untrained if (token.target, token.cannot) == (target, verb)]:
-            names = [model.markers.name(token.id) for token in tokens]
-            advice = 'train the embeddings: LoraConfig(modules_to_save=["{}", "{}"])'.format(*model.embedding_names)
-            if any(token.id == model.markers.terminator for token in tokens):
-                advice = f"use a chat template of plain words that ends turns with the model's own EOS; or {advice}"
-            yield model.rows_with(tokens).problem(
+            names = [model.special_ids.name(token.id) for token in tokens]
+            inputs, outputs = model.embedding_names
+            advice: list[str | Fix] = [fixes.TRAIN_EMBEDDINGS.of(inputs=inputs, outputs=outputs)]
+            if any(token.id == model.special_ids.terminator for token in tokens):
+                advice.insert(0, "use a chat template of plain words that ends turns with the model's own EOS; or ")
+            rows = model.rows_with(tokens)
+            yield Problem(
                 f"the model cannot learn to {verb} {_listed(names)}",
                 cause=f"{names[0]} is frozen and untrained: {tokens[0].sign}",
+                rows=rows,
                 help=advice,
                 at_most=Severity.ERROR if target else Severity.WARNING,
             )
@@ -73,10 +77,10 @@ def stop_not_configured(model: ModelFacts) -> Iterator[Problem]:
     """
     if (ending := model.ending) < 0:
         return
-    name = model.markers.name(ending)
-    advice = f"add {ending} to model.generation_config.eos_token_id"
-    if ending != model.markers.eos:
-        advice = f"set tokenizer.eos_token = {name!r}, and {advice}"
+    name = model.special_ids.name(ending)
+    advice: Help = f"add {ending} to model.generation_config.eos_token_id"
+    if ending != model.special_ids.eos:
+        advice = fixes.SET_EOS.of(token=name, index=ending)
     if ending not in model.stops_live:
         yield Problem(f"answers end in {name}, and generation does not stop there", help=advice)
 

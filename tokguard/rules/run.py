@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from tokguard.catalogue import Problem, Scale, rule
-
-if TYPE_CHECKING:
-    from tokguard.evidence import Unchecked
+from tokguard.evidence import Unchecked
+from tokguard.rules.declare import Problem, Scale, rule
 
 
 @rule("unchecked", Scale.WARNING)

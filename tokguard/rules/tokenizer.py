@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
-from tokguard.catalogue import Problem, Scale, also, rule
+from tokguard.evidence.tokenizer.flags import Flags, FlagsInRows, SpoiledFlags
+from tokguard.evidence.tokenizer.roundtrip import Change, RoundTrip
+from tokguard.evidence.tokenizer.special_tokens import Pipeline, SpecialTokens
 from tokguard.report import Severity
+from tokguard.rules import fixes
+from tokguard.rules.declare import Problem, Scale, also, rule
+from tokguard.rules.fixes import Help
 
-if TYPE_CHECKING:
-    from tokguard.evidence.flags import Flags, FlagsInRows, SpoiledFlags
-    from tokguard.evidence.roundtrip import Change, RoundTrip
-    from tokguard.evidence.tokenizer import Pipeline, SpecialTokens
-
-_REPAIR_FIRST = "call tokguard.fix_tokenizer(tokenizer) before the data is tokenized"
 _EFFECTS = {
     "lstrip": "eats the whitespace before it",
     "rstrip": "eats the whitespace after it",
@@ -23,7 +21,7 @@ _EFFECTS = {
 
 
 @rule("token-flags")
-def unsafe_flags(flags: Flags) -> Iterator[Problem]:
+def token_flags(flags: Flags) -> Iterator[Problem]:
     """A special token has `lstrip`, `rstrip`, `single_word` or `normalized` on by accident.
 
     Such a token eats the whitespace beside it or falls apart into text, so the model is tuned on one tokenization
@@ -34,7 +32,7 @@ def unsafe_flags(flags: Flags) -> Iterator[Problem]:
     It is a warning, unless the rows prove that the flags already changed them. Call `fix_tokenizer` before
     tokenizing, or run `tokguard fix` on a folder.
     """
-    advice = "run `tokguard fix` on the folder" if flags.in_folder else _REPAIR_FIRST
+    advice: Help = "run `tokguard fix` on the folder" if flags.in_folder else fixes.REPAIR_FIRST
     for unsafe in flags.unsafe:
         details = [("effect", _effect(unsafe.flags))]
         yield Problem(_listed(unsafe.flags), advice, details=details, cause=unsafe.cause, at_most=Severity.WARNING)
@@ -52,24 +50,24 @@ def unsafe_flags(flags: Flags) -> Iterator[Problem]:
         yield Problem(f"{_listed(shipped)}, which is left alone", advice, cause=cause, at_most=Severity.NOTE)
 
 
-@also("token-flags")
+@also(token_flags)
 def flags_came_after_the_rows(rows: FlagsInRows) -> Iterator[Problem]:
     if eaten := rows.eaten:
         yield Problem(
             f"the rows lost whitespace when they were tokenized: {_listed(eaten)}",
-            _REPAIR_FIRST,
+            fixes.REPAIR_FIRST,
             cause="the chat template writes whitespace beside the token, and the rows hold the token without it",
         )
     elif not rows.untouched:
         yield Problem(
             f"the rows may have been tokenized with unsafe flags: {_listed(rows.flags)}",
-            _REPAIR_FIRST,
+            fixes.REPAIR_FIRST,
             details=[("effect", _effect(rows.flags))],
             at_most=Severity.WARNING,
         )
 
 
-@also("token-flags")
+@also(token_flags)
 def flags_spoiled_during_training(spoiled: SpoiledFlags) -> Iterator[Problem]:
     if spoiled.flags:
         yield Problem(
@@ -88,9 +86,13 @@ def token_missing(tokens: SpecialTokens) -> Iterator[Problem]:
     as BERT need none, and a missing pad token is no fault. Set the token to one that the model knows.
     """
     if tokens.lacks_eos:
-        yield Problem("the tokenizer has no EOS token, so the model cannot learn to stop", _setting("eos_token"))
+        yield Problem(
+            "the tokenizer has no EOS token, so the model cannot learn to stop", fixes.SET_TOKEN.of(role="eos_token")
+        )
     if (role := tokens.missing_for_template) and not (role == "eos_token" and tokens.lacks_eos):
-        yield Problem(f"the chat template needs {role}, which the tokenizer does not have", _setting(role))
+        yield Problem(
+            f"the chat template needs {role}, which the tokenizer does not have", fixes.SET_TOKEN.of(role=role)
+        )
 
 
 @rule("token-split")
@@ -104,15 +106,13 @@ def token_split(tokens: SpecialTokens) -> Iterator[Problem]:
     for split in tokens.split:
         if not split.in_vocabulary:
             cause = "the vocabulary has no such token"
-            advice = (
-                f"use a token that the vocabulary has, or add it: tokenizer.add_tokens([{split.text!r}], "
-                "special_tokens=True), then model.resize_token_embeddings(len(tokenizer))"
-            )
+            add = fixes.ADD_TOKEN_AND_RESIZE.of(token=split.text)
+            advice: Help = ["use a token that the vocabulary has, or add it: ", add]
         elif tokens.splits_by_setting:
             cause, advice = "split_special_tokens is on", "set tokenizer.split_special_tokens = False"
         else:
             cause = "the vocabulary has it, but not as an added token, so text does not produce it"
-            advice = f"tokenizer.add_tokens([{split.text!r}], special_tokens=True)"
+            advice = fixes.ADD_TOKEN.of(token=split.text)
         details = [("encoded as", " ".join(map(str, split.pieces)) or "nothing")]
         yield Problem(f"{split.role} {split.text} is not one token", advice, details=details, cause=cause)
 
@@ -163,13 +163,13 @@ def pipeline_mismatch(pipeline: Pipeline) -> Iterator[Problem]:
     Load the file as it is, with `PreTrainedTokenizerFast`.
     """
     if pipeline.in_folder:
-        advice = "if the model was trained on the ids of tokenizer.json, run `tokguard fix --force` on the folder"
+        advice: Help = "if the model was trained on the ids of tokenizer.json, run `tokguard fix --force` on the folder"
     else:
-        advice = "to train on the ids of tokenizer.json, load it with PreTrainedTokenizerFast.from_pretrained(...)"
+        advice = ["to train on the ids of tokenizer.json, ", fixes.LOAD_AS_FILE]
     for first in pipeline.differences[:1]:
         rare = pipeline.is_minor
         yield Problem(
-            f"{pipeline.class_name} gives other ids than its tokenizer.json" + " in rare cases" * rare,
+            f"{pipeline.class_name} gives other ids than its tokenizer.json" + (" in rare cases" if rare else ""),
             advice,
             details=first.lines("the file", "the class"),
             at_most=Severity.NOTE if rare else Severity.WARNING,
@@ -202,10 +202,6 @@ def _effect(flags: Mapping[str, frozenset[str]]) -> str:
     names = frozenset().union(*flags.values())
     effects = " and ".join(effect for name, effect in _EFFECTS.items() if name in names)
     return "the token " + effects.replace("before it and eats the whitespace after it", "on both sides")
-
-
-def _setting(role: str) -> str:
-    return f"set tokenizer.{role} to a token that the model knows (in a folder: {role} in tokenizer_config.json)"
 
 
 def _shown(changes: Sequence[Change], label: str) -> list[tuple[str, str]]:

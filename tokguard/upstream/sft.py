@@ -29,6 +29,10 @@ def is_other_trl_trainer(args: Any) -> bool:
     return not is_sft(args) and any(kind.__module__.startswith("trl.") for kind in type(args).__mro__)
 
 
+def text_field_of(args: Any) -> str:
+    return getattr(args, "dataset_text_field", "text")
+
+
 def skips_preparation(args: Any) -> bool:
     return bool((getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"))
 

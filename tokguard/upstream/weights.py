@@ -44,3 +44,8 @@ def unreadable(weight: Any, layer: Any) -> str | None:
     if weight.dim() != 2 or len(weight) != row_count(layer) or weight.shape[1] not in widths:
         return "sharded"
     return None
+
+
+def lacks_dtype(error: Exception) -> bool:
+    """Whether safetensors refuses a file only because it is older than a type of number in there."""
+    return "unknown variant" in str(error)

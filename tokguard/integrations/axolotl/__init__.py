@@ -55,9 +55,9 @@ class TokGuardPlugin(BasePlugin):
     def load_datasets(self, cfg: Any, preprocess: bool = False) -> None:
         if self._run:
             self._run.close()
-        self._run = self._start(cfg)
+        self._run = self._start(cfg, preprocess=preprocess)
         with self._run.guard.hook("token-flags", "bad-row"):
-            self._run.before_data(preprocess=preprocess)
+            self._run.before_data()
 
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
         # A script that calls axolotl's functions by itself may never fire `load_datasets`.

@@ -11,15 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tokguard.evidence import Unavailable
-from tokguard.evidence.inspection import CALL_KEYS, REASONING_KEYS, Fault, Inspector
-from tokguard.evidence.layout import Layout
-from tokguard.evidence.rows import RowScan
-from tokguard.evidence.table import HeldRows, Row, Rows, StoredRows, is_list, is_text
-from tokguard.evidence.template import Message, Template
+from tokguard.evidence.rows.columns import Columns
+from tokguard.evidence.rows.inspection import CALL_KEYS, REASONING_KEYS, Fault, Inspector
+from tokguard.evidence.rows.table import HeldRows, Row, Rows, StoredRows, is_list, is_text
+from tokguard.evidence.tokenizer.template import Message, Template
 from tokguard.upstream import axolotl
 
 
-def scan_of_conversations(cfg: Any, entry: Any, rows: Rows, tokenizer: Any) -> RowScan:
+def reading_of_conversations(cfg: Any, entry: Any, rows: Rows, tokenizer: Any) -> tuple[Rows, Inspector]:
     try:
         strategy = axolotl.chat_strategy(cfg, entry, tokenizer)
     except ValueError as error:  # axolotl is about to raise it too.
@@ -28,13 +27,11 @@ def scan_of_conversations(cfg: Any, entry: Any, rows: Rows, tokenizer: Any) -> R
     column = prompter.field_messages
     template = None if cfg.tokenizer_use_mistral_common else Template(tokenizer, prompter.chat_template)
     if column not in rows.columns:
-        return RowScan(rows, template, layout=Layout("unusable", flaw="missing", about=(column,)))
-    layout = Layout("conversation", (column,))
+        return rows, Inspector(Columns("unusable", flaw="absent", about=(column,)), template)
+    columns = Columns("conversation", (column,))
     if isinstance(rows, StoredRows) and _passes_unchanged(rows, strategy):
-        return RowScan(StoredRows(rows.dataset.select_columns(column)), template, layout=layout)
-    scan = RowScan(_Converted(rows, strategy), template, layout=layout)
-    scan.inspector = _Inspector(layout, template)
-    return scan
+        return StoredRows(rows.dataset.select_columns(column)), Inspector(columns, template)
+    return _Converted(rows, strategy), _Inspector(columns, template)
 
 
 def _passes_unchanged(rows: StoredRows, strategy: Any) -> bool:
@@ -58,11 +55,14 @@ class _Converted(HeldRows):
 
     def __init__(self, source: Rows, strategy: Any) -> None:
         self._source, self._strategy, self._prompter = source, strategy, strategy.prompter
-        self.total, self.coverage = source.total, source.coverage
+        self.total = source.total
         wanted = (self._prompter.field_messages, self._prompter.field_system, self._prompter.field_tools)
         self._read = [name for name in wanted if name in source.columns]
-        self.columns = [wanted[0], *["tools"] * (wanted[2] in self._read)]
-        self.columns += ["chat_template_kwargs"] * bool(self._prompter.chat_template_kwargs)
+        self.columns = [wanted[0]]
+        if wanted[2] in self._read:
+            self.columns.append("tools")
+        if self._prompter.chat_template_kwargs:
+            self.columns.append("chat_template_kwargs")
 
     def has(self, position: int) -> bool:
         return self._source.has(position)
@@ -117,5 +117,5 @@ class _Faulty:
 
 class _Inspector(Inspector):
     def inspect(self, row: Row) -> tuple[set[Fault], Hashable]:
-        turns = row[self.layout.columns[0]]
+        turns = row[self.columns.names[0]]
         return ({turns.fault}, None) if isinstance(turns, _Faulty) else super().inspect(row)

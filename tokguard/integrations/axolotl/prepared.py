@@ -9,68 +9,75 @@ from typing import Any
 
 import numpy as np
 
-from tokguard.evidence.collation import Collator
-from tokguard.evidence.left_out import LeftOut
-from tokguard.evidence.preparation import inferred
-from tokguard.evidence.sequences import OUT_OF_SIGHT
-from tokguard.evidence.table import Positions, StoredRows
-from tokguard.guard.judge import judge, rules_on, shielded
-from tokguard.guard.splits import Split
-from tokguard.integrations.axolotl.lineage import Lineage
+from tokguard.evidence.rows.table import Positions, StoredRows
+from tokguard.evidence.sequences.collation import Collator
+from tokguard.evidence.sequences.dropped_rows import DroppedRows
+from tokguard.evidence.sequences.preparation import Preparation
+from tokguard.evidence.sequences.scan import OUT_OF_SIGHT
+from tokguard.guard.judge import Judge, rules_on, shielded
+from tokguard.guard.splits import EVALUATION, Split
+from tokguard.integrations.axolotl.host import RowNumbers
 from tokguard.integrations.axolotl.raw import entries
-from tokguard.integrations.axolotl.wording import PreparedConfig
+from tokguard.integrations.axolotl.row_origins import RowOrigins
 from tokguard.report import Report, Skipped, merged
+from tokguard.tasks.sft import inferred
 
-_EVALUATION = "the evaluation set"
 _HINT = "; for this rule and for row numbers, run `axolotl preprocess`"
 
 
 class Prepared:
-    def __init__(self, cfg: Any, config: PreparedConfig, lineages: dict[str, Lineage]) -> None:
-        self._cfg, self._config, self._lineages = cfg, config, lineages
-        self.splits: list[Split] = []
+    def __init__(self, cfg: Any, judge: Judge, numbers: RowNumbers, origins_by_split: dict[str, RowOrigins]) -> None:
+        self._cfg, self._judge, self._numbers, self._origins = cfg, judge, numbers, origins_by_split
+        self._preparations: list[tuple[str | None, Preparation]] = []
+        self._longest = 0
+        """The length of a row before axolotl cut it."""
         self.report = Report()
         """On the rows that are gone."""
 
+    @property
+    def splits(self) -> list[Split]:
+        return [Split(name, preparation=replace(one, longest_before=self._longest)) for name, one in self._preparations]
+
     def add(self, train: Any, evaluation: Any, collators: Sequence[Collator]) -> None:
-        parts = [(None, train, collators[0]), *[(_EVALUATION, evaluation, collators[1])] * bool(evaluation)]
+        parts: list[tuple[str | None, Any, Collator]] = [(None, train, collators[0])]
+        if evaluation:
+            parts.append((EVALUATION, evaluation, collators[1]))
         # `val_set_size` takes the evaluation rows from the training datasets.
         groups = {"train": parts[:1], "test": parts[1:]} if self._cfg.test_datasets else {"train": parts}
         for split, group in groups.items():
-            lineage, found = self._lineages.get(split), None
-            with shielded(self.report, *rules_on(LeftOut)):
-                found = lineage.entries_of([rows for _, rows, _ in group]) if lineage and group else None
-            if lineage and found:
-                self._judge_left_out(lineage, np.concatenate(found), group[0][0])
+            origins, found = self._origins.get(split), None
+            with shielded(self.report, *rules_on(DroppedRows)):
+                found = origins.entries_of([rows for _, rows, _ in group]) if origins and group else None
+            if origins and found:
+                self._judge_dropped(origins, np.concatenate(found), group[0][0])
                 for part, own in zip(group, found, strict=True):
-                    self._add_traced(*part, lineage, own)
+                    self._add_traced(*part, origins, own)
                 continue
-            reason = OUT_OF_SIGHT + _HINT * (not self._cfg.skip_prepare_dataset)
-            self.report.skipped += [Skipped(rule, reason) for rule in rules_on(LeftOut) if group]
+            reason = OUT_OF_SIGHT if self._cfg.skip_prepare_dataset else OUT_OF_SIGHT + _HINT
+            self.report.skipped += [Skipped(rule, reason) for rule in rules_on(DroppedRows) if group]
             pieces = any(entry.type == "completion" for of, entry in entries(self._cfg) if of == split)
             limit = (split == "test" and self._cfg.eval_sequence_len) or self._cfg.sequence_len
             for part in group:
                 self._add(*part, limit, pieces)
 
-    def _judge_left_out(self, lineage: Lineage, kept: Positions, where: str | None) -> None:
-        left_out = lineage.left_out(kept)
-        self._config.number(where, lineage.locate)
-        self._config.note_longest(left_out.longest if left_out.longest > left_out.limit else 0)
-        self.report = merged([self.report, judge(self._config, left_out, where=where)])
+    def _judge_dropped(self, origins: RowOrigins, kept: Positions, where: str | None) -> None:
+        dropped = origins.dropped(kept)
+        self._numbers.add(where, origins.locate)
+        self._longest = max(self._longest, dropped.longest if dropped.longest > dropped.limit else 0)
+        self.report = merged([self.report, self._judge(dropped, where=where)])
 
-    def _add_traced(self, name: str | None, rows: Any, collator: Collator, lineage: Lineage, own: Positions) -> None:
+    def _add_traced(self, name: str | None, rows: Any, collator: Collator, origins: RowOrigins, own: Positions) -> None:
         """Pieces of documents need not end in a stop token, so they are judged apart from whole rows."""
         order = np.argsort(own)
-        pieces = lineage.are_pieces(own[order])
+        pieces = origins.are_pieces(own[order])
         for kind in np.unique(pieces).tolist():
             chosen = order[pieces == kind]
             where = f"the documents of {name or 'the training set'}" if kind and not pieces.all() else name
-            self._config.number(where, lineage.numbering(own[chosen]))
-            self._add(where, rows.select(chosen, keep_in_memory=True), collator, lineage.header.limit, kind)
+            self._numbers.add(where, origins.numbering(own[chosen]))
+            self._add(where, rows.select(chosen, keep_in_memory=True), collator, origins.header.limit, kind)
 
     def _add(self, name: str | None, dataset: Any, collator: Collator, limit: int, pieces: bool) -> None:
-        rows = StoredRows(dataset)
-        rows.coverage = rows.coverage.replace(" row", " prepared row")
+        rows = StoredRows(dataset, "prepared")
         args = SimpleNamespace(per_device_train_batch_size=self._cfg.micro_batch_size or 1, max_seq_length=limit)
         preparation = replace(inferred(rows, args, False, collator), pieces=pieces, sees_dropped=True)
-        self.splits.append(Split(name, preparation=preparation))
+        self._preparations.append((name, preparation))

@@ -9,17 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tokguard.config import GuardConfig
+from tokguard.datafiles import read_data
 from tokguard.evidence import Unavailable
-from tokguard.evidence.datafiles import read_data
-from tokguard.evidence.head import MustBeWatched, read_ahead
-from tokguard.evidence.layout import Layout
-from tokguard.evidence.rows import RowScan
-from tokguard.evidence.table import Rows, StoredRows
-from tokguard.guard.judge import judge, rules_on, shielded, skip
-from tokguard.guard.ranks import current_share
-from tokguard.integrations.axolotl.conversations import scan_of_conversations
+from tokguard.evidence.rows.columns import Columns
+from tokguard.evidence.rows.first_rows import MustBeWatched, read_ahead
+from tokguard.evidence.rows.inspection import Inspector
+from tokguard.evidence.rows.scan import RowScan, scan_rows
+from tokguard.evidence.rows.table import Rows, StoredRows
+from tokguard.guard.judge import Judge, rules_on, shielded, skip
+from tokguard.guard.ranks import current_ranks
+from tokguard.integrations.axolotl.conversations import reading_of_conversations
 from tokguard.report import Report, merged
+from tokguard.tasks.sft_columns import find_columns
 from tokguard.upstream import axolotl
 
 
@@ -30,10 +31,10 @@ class RawRows:
     """Of the content of each local dataset, by its name."""
 
 
-def check_raw(cfg: Any, tokenizer: Any, config: GuardConfig) -> RawRows:
+def check_raw(cfg: Any, tokenizer: Any, judge: Judge) -> RawRows:
     found = RawRows()
     for split, entry in entries(cfg):
-        found.report = merged([found.report, _check(cfg, entry, split, tokenizer, config, found.checksums)])
+        found.report = merged([found.report, _check(cfg, entry, split, tokenizer, judge, found.checksums)])
     return found
 
 
@@ -48,7 +49,7 @@ def name_of(entry: Any) -> str:
     return name + "".join(f" ({part})" for part in (entry.name, entry.split) if part not in (None, "train"))
 
 
-def _check(cfg: Any, entry: Any, split: str, tokenizer: Any, config: GuardConfig, checksums: dict[str, str]) -> Report:
+def _check(cfg: Any, entry: Any, split: str, tokenizer: Any, judge: Judge, checksums: dict[str, str]) -> Report:
     name, report = name_of(entry), Report()
     if not entry.path or not Path(entry.path).exists():
         return skip(f"{name} is not a local dataset", RowScan)
@@ -59,32 +60,31 @@ def _check(cfg: Any, entry: Any, split: str, tokenizer: Any, config: GuardConfig
         return skip(f"{name} is not read ahead, since {state}", RowScan)
     except Exception as error:  # axolotl is about to raise it too.
         unread = skip(f"axolotl cannot load {name} ({type(error).__name__})", RowScan)
-        return merged([_why_unloadable(entry.path, config), unread])
+        return merged([_why_unloadable(entry.path, judge), unread])
     with shielded(report, *rules_on(RowScan)):
         if isinstance(rows, StoredRows):
             checksums[name] = _checksum(rows.dataset)
-        scan = _scan(cfg, entry, rows, tokenizer)
-        scan.run(current_share())
-        return merged([judge(config, scan, where=name), Report(checked=[f"{rows.coverage} of {name}"])])
+        scan = scan_rows(*_reading(cfg, entry, rows, tokenizer), ranks=current_ranks())
+        return merged([judge(scan, where=name), Report(checked=[f"{rows.coverage()} of {name}"])])
     return report
 
 
-def _why_unloadable(path: str, config: GuardConfig) -> Report:
+def _why_unloadable(path: str, judge: Judge) -> Report:
     """Raises a `DataError` that names the line, if there is a broken one."""
     if not Path(path).is_file():
         return Report()
     with tempfile.TemporaryDirectory(prefix="tokguard-") as scratch:
-        return merged(judge(config, file, where=path) for file in read_data([path], Path(scratch)).files)
+        return merged(judge(file, where=path) for file in read_data([path], Path(scratch)).files)
 
 
-def _scan(cfg: Any, entry: Any, rows: Rows, tokenizer: Any) -> RowScan:
+def _reading(cfg: Any, entry: Any, rows: Rows, tokenizer: Any) -> tuple[Rows, Inspector]:
     kind = entry.type
     if set(rows.columns) >= axolotl.ALREADY_TOKENIZED:
-        return RowScan(rows, None)
+        return rows, Inspector(find_columns(rows), None)
     if cfg.rl or cfg.reward_model or cfg.process_reward_model or cfg.skip_prepare_dataset or cfg.processor_type:
         raise Unavailable("this kind of run reads its raw rows in a way of its own")
     if kind == "chat_template":
-        return scan_of_conversations(cfg, entry, rows, tokenizer)
+        return reading_of_conversations(cfg, entry, rows, tokenizer)
     if kind == "completion":
         columns = [entry.field or "text"]
     elif isinstance(kind, dict):
@@ -95,8 +95,8 @@ def _scan(cfg: Any, entry: Any, rows: Rows, tokenizer: Any) -> RowScan:
     else:
         raise Unavailable(f"the raw rows of `type: {kind}` are not read")
     missing = tuple(name for name in columns if name not in rows.columns)
-    return RowScan(
-        rows, None, layout=Layout("unusable", (), "missing", missing) if missing else Layout("text", (*columns,))
+    return rows, Inspector(
+        Columns("unusable", (), "absent", missing) if missing else Columns("text", (*columns,)), None
     )
 
 

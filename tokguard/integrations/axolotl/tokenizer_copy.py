@@ -10,23 +10,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokguard.config import GuardConfig
 from tokguard.evidence import Unavailable
-from tokguard.evidence.files import MODEL, SETTINGS, Files, Unreadable
-from tokguard.evidence.flag_tables import FlagTable, live_flags
-from tokguard.guard.judge import shielded
+from tokguard.evidence.folder.files import MODEL, SETTINGS, Files, Unreadable
+from tokguard.evidence.folder.flag_tables import FlagTable, live_flags
+from tokguard.guard.judge import Judge, shielded
 from tokguard.guard.tokenizer import mend_flags
 from tokguard.repair import edits
 from tokguard.report import Report, merged, problems
 from tokguard.upstream import axolotl
 
 
-def repair_flags(cfg: Any, tokenizer: Any, config: GuardConfig) -> Report:
+def repair_flags(cfg: Any, tokenizer: Any, judge: Judge) -> Report:
     """If a flag is unsafe, point `cfg.tokenizer_config` at a copy of the files in which it is off.
 
     The copy is named after its content, because axolotl keys its prepared rows on that path.
     """
-    found, repaired = mend_flags(tokenizer, config)
+    found, repaired = mend_flags(tokenizer, judge)
     report = replace(found, findings=[finding for finding in found.findings if finding.fixed] + problems(found))
     if not repaired:
         return report

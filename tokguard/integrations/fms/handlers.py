@@ -10,17 +10,17 @@ from typing import Any
 
 from datasets import IterableDatasetDict
 
-from tokguard.config import GuardConfig
-from tokguard.evidence.formatter import Formatter, Formatting
-from tokguard.evidence.handler_calls import Handler
-from tokguard.evidence.head import MustBeWatched, read_ahead
-from tokguard.evidence.layout import Layout
-from tokguard.evidence.rows import RowScan
-from tokguard.evidence.share import Share
+from tokguard.evidence.handlers.calls import Handler
+from tokguard.evidence.handlers.formatter import Formatter
+from tokguard.evidence.rows.columns import Columns
+from tokguard.evidence.rows.first_rows import MustBeWatched, read_ahead
+from tokguard.evidence.rows.formatting import Formatting
+from tokguard.evidence.rows.inspection import Inspector
+from tokguard.evidence.rows.scan import scan_rows
 from tokguard.guard.handlers import StreamGuard, Verdicts
-from tokguard.guard.judge import enforce, judge, shielded
-from tokguard.integrations.fms.wording import FmsConfig
-from tokguard.mapping import guarded_map
+from tokguard.guard.judge import Judge, shielded
+from tokguard.integrations.fms.host import within
+from tokguard.mapping.guarded import map_under
 from tokguard.report import Report
 from tokguard.upstream import fms
 
@@ -29,31 +29,29 @@ _KEEP = "keep"
 _AS_IN_MAP = ("batched", "batch_size", "with_indices", "input_columns", "fn_kwargs")
 
 
-def guarded_map_step(config: FmsConfig, step: Step) -> Step:
+def guarded_map_step(judge: Judge, step: Step) -> Step:
     def run(processor: Any, splits: Any, handler: Any, name: str, **options: Any) -> Any:
-        guarded = {key: _Guarded(rows, config.within(_place(key, name))) for key, rows in splits.items()}
+        guarded = {key: _Guarded(rows, within(judge, _place(key, name))) for key, rows in splits.items()}
         return step(processor, type(splits)(guarded), handler, name, **options)
 
     return run
 
 
-def guarded_filter_step(config: FmsConfig, step: Step) -> Step:
+def guarded_filter_step(judge: Judge, step: Step) -> Step:
     """A filter is judged as the map handler that writes its verdicts into a column."""
 
     def run(processor: Any, splits: Any, handler: Any, **options: Any) -> Any:
         as_map = _with_a_column(handler.op)
         if isinstance(splits, IterableDatasetDict):
             watched = copy.copy(handler)
-            watched.op = _stream_filter(as_map, options, config.within("a filter", lifts=False))
+            watched.op = _stream_filter(as_map, options, within(judge, "a filter", filtering=True))
             return step(processor, splits, watched, **options | {"with_indices": True})
         try:
             return step(processor, splits, handler, **options)
         except Exception:
             for key, rows in splits.items():
-                guard = config.within(f"a filter on the split {key!r}", lifts=False)
-                guarded_map(
-                    rows, as_map, guard=guard, **{name: options[name] for name in _AS_IN_MAP if name in options}
-                )
+                guard = within(judge, f"a filter on the split {key!r}", filtering=True)
+                map_under(guard, rows, as_map, **{name: options[name] for name in _AS_IN_MAP if name in options})
             raise
 
     return run
@@ -62,22 +60,21 @@ def guarded_filter_step(config: FmsConfig, step: Step) -> Step:
 class _Guarded:
     """As much of a dataset as fms's map step uses."""
 
-    def __init__(self, rows: Any, config: GuardConfig) -> None:
-        self.column_names, self._rows, self._config = rows.column_names, rows, config
+    def __init__(self, rows: Any, judge: Judge) -> None:
+        self.column_names, self._rows, self._judge = rows.column_names, rows, judge
 
     def map(self, handler: Step, **options: Any) -> Any:
         if (formatter := fms.template_formatter(handler, options)) is not None:
             self._check_nulls(formatter)
-        return guarded_map(self._rows, handler, guard=self._config, **options)
+        return map_under(self._judge, self._rows, handler, **options)
 
     def _check_nulls(self, formatter: Formatter) -> None:
         """A Jinja template prints a null as the word None, and raises nothing."""
         report = Report()
         with shielded(report, "bad-row"), suppress(MustBeWatched):
-            scan = RowScan(read_ahead(self._rows), None, formatter=Formatting.of(formatter), layout=Layout("formatted"))
-            scan.run(Share())
-            report = judge(self._config, scan)
-        enforce(report, self._config)
+            rows, inspector = read_ahead(self._rows), Inspector(Columns("formatted"), None)
+            report = self._judge(scan_rows(rows, inspector, Formatting.of(formatter)))
+        self._judge.enforce(report)
 
 
 def _place(split: str, dataset: str) -> str:
@@ -92,7 +89,7 @@ def _with_a_column(keeps: Step) -> Step:
     return as_map
 
 
-def _stream_filter(as_map: Step, options: dict[str, Any], config: GuardConfig) -> Step:
+def _stream_filter(as_map: Step, options: dict[str, Any], judge: Judge) -> Step:
     columns = options.get("input_columns")
     handler = Handler(
         as_map,
@@ -105,5 +102,5 @@ def _stream_filter(as_map: Step, options: dict[str, Any], config: GuardConfig) -
         fn_kwargs=options.get("fn_kwargs") or {},
         split=(),
     )
-    watched = StreamGuard(handler, Verdicts(config, None)).function
+    watched = StreamGuard(handler, Verdicts(judge, None)).function
     return lambda *arguments, **keywords: watched(*arguments, **keywords)[_KEEP]

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 from tokguard.config import GuardConfig
-from tokguard.guard.ranks import current_share
+from tokguard.guard.judge import Judge
+from tokguard.guard.ranks import current_ranks
 from tokguard.guard.run import Guard
 from tokguard.integrations.fms.handlers import guarded_filter_step, guarded_map_step
-from tokguard.integrations.fms.wording import FmsConfig
-from tokguard.integrations.trl import GuardMixin
+from tokguard.integrations.fms.host import FMS
+from tokguard.integrations.trl.trainer import GuardMixin
 from tokguard.report import GuardError
 from tokguard.upstream import fms, sft
 from tokguard.upstream.patching import replaced
@@ -21,12 +22,11 @@ from tokguard.upstream.patching import replaced
 @contextmanager
 def guarding(config: GuardConfig) -> Iterator[None]:
     """Inside the block, one call of fms's `train` is guarded."""
-    worded = FmsConfig.model_validate(config.model_dump())
-    guard = Guard(worded)
+    guard = Guard(Judge(config, FMS))
     with ExitStack() as patches:
         patches.enter_context(replaced(*fms.data_step(), partial(_after_repair, guard)))
-        patches.enter_context(replaced(*fms.map_step(), partial(guarded_map_step, worded)))
-        patches.enter_context(replaced(*fms.filter_step(), partial(guarded_filter_step, worded)))
+        patches.enter_context(replaced(*fms.map_step(), partial(guarded_map_step, guard.judge)))
+        patches.enter_context(replaced(*fms.filter_step(), partial(guarded_filter_step, guard.judge)))
         for place in fms.trainer_classes():
             patches.enter_context(replaced(*place, partial(_guarded_trainer, guard)))
         yield
@@ -39,7 +39,7 @@ def _after_repair(guard: Guard, process: Callable[..., Any]) -> Callable[..., An
             guard.repair_flags()
         try:
             # The ranks take turns, and each must get its own to meet the same fault.
-            with sft.barriers_kept_on_error() if current_share().size > 1 else nullcontext():
+            with sft.barriers_kept_on_error() if current_ranks().size > 1 else nullcontext():
                 return process(data_args, tokenizer, *args, **kwargs)
         except ValueError as error:
             if (hidden := _guard_error_behind(error)) is None:
@@ -58,4 +58,8 @@ def _guard_error_behind(error: BaseException) -> GuardError | None:
 
 
 def _guarded_trainer(guard: Guard, trainer: type) -> type:
-    return type(f"Guarded{trainer.__name__}", (GuardMixin, trainer), {"_new_guard": lambda self, config: guard})
+    return type(
+        f"Guarded{trainer.__name__}",
+        (GuardMixin, trainer),
+        {"__init__": partialmethod(GuardMixin.__init__, guard=guard)},
+    )

@@ -1,0 +1,227 @@
+"""From the names that a user passed to one dataset."""
+
+from __future__ import annotations
+
+import difflib
+import glob
+import lzma
+import os
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from datasets import Features
+
+from tokguard.datafiles import store
+from tokguard.datafiles.arrow_types import Unfit
+from tokguard.datafiles.load_check import LoadCheck, renamed_only
+from tokguard.datafiles.names import Names
+from tokguard.datafiles.source import DataError, Source, identify, in_its_encoding
+from tokguard.datafiles.whole_datasets import could_be_hub_name, list_folder, read_whole
+from tokguard.evidence.rows.data_file import DataFile
+from tokguard.upstream import loading
+
+
+@dataclass(frozen=True)
+class Data:
+    rows: Any
+    """A memory-mapped `datasets.Dataset`."""
+    files: list[DataFile]
+    partial: bool
+    """`limit` left rows unread."""
+    _sources: list[Source]
+
+    def locate(self, row: int) -> str:
+        """Where a row stands, such as "train.jsonl line 18"."""
+        for source in self._sources:
+            if 0 <= row < source.rows:
+                return source.locate(row)
+            row -= source.rows
+        raise IndexError("there is no such row")
+
+
+def read_data(
+    sources: Sequence[str],
+    scratch: Path,
+    *,
+    limit: int | None = None,
+    split: str | None = None,
+    wanted: Sequence[str] = (),
+    options: Mapping[str, Any] | None = None,
+) -> Data:
+    """Read files, globs, one folder or one Hub dataset into Arrow files under `scratch`. Raises only `DataError`.
+
+    `options` go to `load_dataset`, for a folder or a Hub dataset.
+    """
+    if not sources:
+        raise DataError("no data was named; pass a file, a folder or a dataset on the Hub")
+    if limit is not None and limit < 1:
+        raise DataError(f"the limit is {limit}; it must be at least 1")
+    names = Names(wanted)
+    with _blamed_on(", ".join(map(str, sources))), loading.quietly():
+        paths = [path for source in sources for path in _expand(os.path.expanduser(source))]
+        scratch.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        if whole := [path for path in paths if not os.path.isfile(path)]:
+            if len(paths) > 1:
+                raise DataError(f"{whole[0]}: a folder or a Hub dataset cannot be joined with others; pass it alone")
+            return _folder_or_hub(paths[0], folder, names, limit, split, options or {})
+        if options:
+            raise DataError(f"{paths[0]}: a file has no subsets; leave the subset out")
+        if split not in (None, "train"):
+            raise DataError(f"{paths[0]}: a file has no split {split!r}; leave the split out")
+        return _files(paths, folder, names, limit)
+
+
+def _files(paths: Sequence[str], folder: Path, names: Names, limit: int | None) -> Data:
+    files = []
+    for path in paths:
+        with _blamed_on(path):
+            files.append(identify(path))
+    return _same_parquet(files, folder, names, limit) or _any_files(files, folder, names, limit)
+
+
+def _folder_or_hub(
+    name: str, folder: Path, names: Names, limit: int | None, split: str | None, options: Mapping[str, Any]
+) -> Data:
+    """The files of a folder are read as each would be by itself."""
+    listing = list_folder(name, folder, split, options)
+    if listing.files:
+        data = _files(listing.files, folder, names, limit)
+    else:
+        data = _whole(name, folder, names, limit, split, options)
+    if not (left_out := listing.left_out):
+        return data
+    listed = ", ".join(left_out[:4]) + (f" and {len(left_out) - 4:,} more files" if len(left_out) > 4 else "")
+    cause = f"it leaves out {listed}, since it takes files of one type, and by their names if those name a split"
+    remedy = "convert the files to one type and name them alike, or name each of them in data_files"
+    return replace(data, files=[*data.files, DataFile(name, "folder", causes=(cause,), remedy=remedy)])
+
+
+def _expand(name: str) -> list[str]:
+    if os.path.isfile(name) or os.path.isdir(name):
+        return [name]
+    if os.path.exists(name):
+        raise DataError(f"{name}: a pipe or a device cannot be read twice; save the rows to a file")
+    if "://" in name:
+        raise DataError(f"{name}: addresses are not read; download the file, or pass a Hub name as owner/dataset")
+    if glob.escape(name) != name:
+        if found := sorted(filter(os.path.isfile, glob.glob(name, recursive=True))):
+            return found
+        raise DataError(f"{name}: no file matches this pattern; check the path")
+    folder, last = os.path.split(name)
+    if could_be_hub_name(name) and not difflib.get_close_matches(folder, filter(os.path.isdir, os.listdir()), 1, 0.8):
+        return [name]
+    near = difflib.get_close_matches(last, os.listdir(folder or ".") if os.path.isdir(folder or ".") else [], 1)
+    hint = f"did you mean {os.path.join(folder, near[0])}?" if near else "check the path (a Hub name is owner/dataset)"
+    raise DataError(f"{name}: there is no such file or folder; {hint}")
+
+
+def _whole(
+    name: str, folder: Path, names: Names, limit: int | None, split: str | None, options: Mapping[str, Any]
+) -> Data:
+    rows, partial = read_whole(name, folder, limit, split, options)
+    source = Source(name, rows=len(rows), types=dict(rows.features))
+    if not (renames := names.renames(source)):
+        return Data(rows, [], partial, [source])
+    causes = tuple(f"the column {new!r} is spelled {old!r}" for old, new in renames.items())
+    file = DataFile(name, "dataset", causes=causes, remedy=f"call .rename_columns({renames!r}) on the dataset")
+    return Data(rows.rename_columns(renames), [file], partial, [source])
+
+
+def _same_parquet(sources: list[Source], folder: Path, names: Names, limit: int | None) -> Data | None:
+    """Parquet files of one schema are copied as they are, which is also what `load_dataset` does."""
+    if any(source.format != "parquet" or source.packed or source.oddities for source in sources):
+        return None
+    schemas = []
+    for source in sources:
+        with store.open_parquet(source) as file:
+            source.rows = file.metadata.num_rows
+            schemas.append(file.schema_arrow)
+    if any(schema != schemas[0] for schema in schemas):
+        return None
+    first = sources[0]
+    try:
+        features = Features.from_arrow_schema(schemas[0])
+    except ValueError:
+        raise first.error("datasets has no type for one of its columns, such as a map; drop that column") from None
+    first.types = dict(features)
+    first.renames = names.renames(first)
+
+    def tables() -> Iterator[Any]:
+        for source in sources:
+            with _blamed_on(source.name):
+                yield from store.parquet_tables(store.open_parquet(source))
+
+    rows, partial = store.write(tables(), features, folder / "rows.arrow", limit)
+    if first.renames:
+        return Data(rows.rename_columns(first.renames), [renamed_only(sources)], partial, sources)
+    return Data(rows, [DataFile(source.name, "parquet") for source in sources], partial, sources)
+
+
+def _any_files(found: list[Source], folder: Path, names: Names, limit: int | None) -> Data:
+    sources: list[Source] = []
+    partial, left = False, limit
+    for number, source in enumerate(found):
+        with _blamed_on(source.name):
+            try:
+                partial = store.spool(source, folder / str(number), names, left)
+            except UnicodeError:
+                source = in_its_encoding(source)
+                partial = store.spool(source, folder / str(number), names, left)
+        if source.rows and not source.types:
+            raise source.error('every row is an empty object; give the rows a key such as "text"')
+        source.renames = names.renames(source)
+        sources.append(source)
+        left = None if left is None else left - source.rows
+        if partial:
+            break
+    schema = store.common_schema(sources)
+    tables = (t for n, source in enumerate(sources) for t in store.spooled_tables(source, folder / str(n), schema))
+    rows, _ = store.write(tables, Features.from_arrow_schema(schema), folder / "rows.arrow")
+    cut = sources[-1] if partial else None
+    return Data(rows, _verdicts([s for s in sources if s.rows], rows, names, folder, cut), partial, sources)
+
+
+def _verdicts(sources: list[Source], rows: Any, names: Names, folder: Path, cut: Source | None) -> list[DataFile]:
+    """Files that one call could load are tried together, as the trainer would load them, and if that fails apart."""
+    together = None
+    if len(sources) > 1 and all(_load_alike(sources[0], source) for source in sources):
+        together = LoadCheck(sources, rows, names, folder, sources[-1] is cut).verdict()
+        if not together.causes:
+            return [DataFile(source.name, source.format) for source in sources]
+        if together.call:
+            return [together]
+    verdicts, start = [], 0
+    for source in sources:
+        own = rows.select(range(start, start + source.rows))
+        verdicts.append(LoadCheck([source], own, names, folder, source is cut).verdict())
+        start += source.rows
+    return [together] if together and not any(verdict.causes for verdict in verdicts) else verdicts
+
+
+def _load_alike(one: Source, other: Source) -> bool:
+    return all(getattr(one, key) == getattr(other, key) for key in ("format", "arguments", "renames"))
+
+
+@contextmanager
+def _blamed_on(name: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    except UnicodeError:
+        raise DataError(f"{name}: the file is cut short, or mixes encodings; save it again as UTF-8") from None
+    except Unfit as error:
+        raise DataError(f"{name}: {error}") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise DataError(f"{error.filename or name}: {error.strerror}; check permissions and free space") from None
+        raise DataError(f"{name}: the file is cut short or damaged; copy or export it again") from None
+    except Exception as error:
+        # Only the class is named, since the text of a parser's error can quote rows.
+        raise DataError(f"{name}: it cannot be read ({type(error).__name__}); export it again as JSON Lines") from error

@@ -1,0 +1,162 @@
+"""Rows go to disk in batches: first as they were read, then as Arrow once every column's type is known."""
+
+from __future__ import annotations
+
+import pickle
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from datasets import Dataset, Features
+from datasets.table import table_cast
+
+from tokguard.datafiles import arrow_types
+from tokguard.datafiles.csv_rows import csv_rows
+from tokguard.datafiles.json_rows import json_rows
+from tokguard.datafiles.names import Names
+from tokguard.datafiles.source import DataError, Rows, Source
+from tokguard.upstream import loading
+
+BATCH_ROWS, _BATCH_SIZE = 1000, 4 * 2**20
+_MAX_COLUMNS = 2000
+
+
+def spool(source: Source, path: Path, names: Names, limit: int | None) -> bool:
+    """Read up to `limit` rows into `path`, and note their types in `source`. True if more rows follow."""
+    if source.format == "parquet":
+        rows = _parquet_rows(source, path)
+    else:
+        rows = json_rows(source, names) if source.format == "json" else csv_rows(source, names)
+    with closing(rows), path.open("wb") as file:
+        batch, held, total = [], 0, 0
+        for row, line, size in islice(rows, limit):
+            batch.append(row)
+            held += size
+            if line:
+                source.lines.append(line)
+            if len(batch) == BATCH_ROWS or held > _BATCH_SIZE:
+                total += held
+                pickle.dump(_columns(source, batch, names, total), file)
+                batch, held = [], 0
+        if batch:
+            pickle.dump(_columns(source, batch, names, total + held), file)
+        return _more(source, rows)
+
+
+def _more(source: Source, rows: Rows) -> bool:
+    """Look as far as the first piece that `datasets` parses, so that a fault there is known as the cause."""
+    seen = 0
+    try:
+        for _, _, size in rows:
+            seen += size + 1
+            if seen > loading.FIRST_CHUNK or source.format == "parquet":
+                break
+    except DataError as error:
+        cause, _, fix = str(error).rpartition("; ")
+        source.oddities[f"beyond the limit, {cause}"] = fix
+        source.off_the_fast_path = source.format == "json"
+        return True
+    return seen > 0
+
+
+def _columns(source: Source, batch: list[dict[str, Any]], names: Names, read: int) -> tuple[int, dict[str, list[Any]]]:
+    keys = dict.fromkeys(chain.from_iterable(batch))
+    if len(keys.keys() | source.types.keys()) > _MAX_COLUMNS:
+        raise source.error(f"the rows have more than {_MAX_COLUMNS:,} columns; give every row the same few keys")
+    columns = {key: [row.get(key) for row in batch] for key in keys}
+    for key, values in columns.items():
+        before, cells = source.types.get(key), source.format == "csv"
+        if not cells:
+            kind = _type_of(source, values)
+        else:
+            kind = pa.string() if names.holds_text(key) else arrow_types.type_of_cells(values)
+        source.types[key] = after = kind if before is None else arrow_types.joined(before, kind, cells=cells)
+        if source.format == "json" and source.rows and read > loading.FIRST_CHUNK and after != before:
+            late = f"{key!r} first appears or changes its type after line {source.lines[source.rows - 1]:,}"
+            source.oddities[f"{late}, and datasets fixes the columns from the first 10 MB"] = (
+                "move a row that has every key to the top"
+            )
+    source.rows += len(batch)
+    return len(batch), columns
+
+
+def _type_of(source: Source, values: list[Any]) -> Any:
+    try:
+        return arrow_types.type_of(values)
+    except arrow_types.Unfit as unfit:
+        for row, value in enumerate(values, source.rows):
+            try:
+                arrow_types.type_of([value])
+            except arrow_types.Unfit as here:
+                raise source.error(str(here), source.lines[row] if source.lines else None) from None
+        raise source.error(str(unfit)) from None
+
+
+def common_schema(sources: list[Source]) -> Any:
+    types: dict[str, Any] = {}
+    cells = all(source.format == "csv" for source in sources)
+    for source in sources:
+        for key, kind in source.types.items():
+            name = source.renames.get(key, key)
+            types[name] = arrow_types.joined(types.get(name, pa.null()), kind, cells=cells)
+    return pa.schema(types)
+
+
+def spooled_tables(source: Source, path: Path, schema: Any) -> Iterator[Any]:
+    convert = arrow_types.array_of_cells if source.format == "csv" else arrow_types.array_of
+    with path.open("rb") as file:
+        while file.peek(1):
+            count, columns = pickle.load(file)
+            columns = {source.renames.get(key, key): values for key, values in columns.items()}
+            arrays = [convert(columns.get(field.name, [None] * count), field.type) for field in schema]
+            yield pa.Table.from_arrays(arrays, schema=schema)
+    path.unlink()
+
+
+def open_parquet(source: Source, path: Path | None = None) -> Any:
+    try:
+        file = pq.ParquetFile(path or source.name, buffer_size=2**20, pre_buffer=False)
+    except (pa.ArrowException, OSError):
+        raise source.error("the Parquet file is cut short or damaged; copy or export it again") from None
+    if len(set(file.schema_arrow.names)) < len(file.schema_arrow):
+        raise source.error("two columns share a name; rename one")
+    return file
+
+
+def parquet_tables(file: Any) -> Iterator[Any]:
+    with file:
+        for group in range(file.num_row_groups):
+            facts = file.metadata.row_group(group)
+            fitting = _BATCH_SIZE * facts.num_rows // max(facts.total_byte_size, 1)
+            for batch in file.iter_batches(max(1, min(BATCH_ROWS, fitting)), [group], use_threads=False):
+                batch.validate(full=True)
+                yield pa.Table.from_batches([batch])
+
+
+def _parquet_rows(source: Source, path: Path) -> Rows:
+    unpacked = None
+    if source.packed:
+        with source.binary() as packed, (unpacked := path.with_suffix(".parquet")).open("wb") as file:
+            shutil.copyfileobj(packed, file)
+    for table in parquet_tables(open_parquet(source, unpacked)):
+        size = table.nbytes // max(len(table), 1)
+        for row in Dataset(table, fingerprint="batch"):
+            yield row, 0, size
+
+
+def write(tables: Iterable[Any], features: Any, path: Path, limit: int | None = None) -> tuple[Any, bool]:
+    """A memory-mapped dataset of the first `limit` rows, and whether there were more."""
+    schema, count = Features(features).arrow_schema, 0
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+        for table in tables:
+            kept = table if limit is None else table.slice(0, limit - count)
+            writer.write_table(table_cast(kept, schema))
+            count += len(table)
+            if limit is not None and count > limit:
+                break
+    return Dataset.from_file(str(path)), limit is not None and count > limit

@@ -1,0 +1,1 @@
+"""A saved folder, its seal and its damage."""

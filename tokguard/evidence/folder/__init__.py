@@ -1,0 +1,1 @@
+"""The small files of a folder, and finding them by name."""

@@ -1,0 +1,1 @@
+"""A user's map function or formatter."""

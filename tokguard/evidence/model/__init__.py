@@ -1,0 +1,1 @@
+"""The live model, against the rows."""

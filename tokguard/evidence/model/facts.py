@@ -1,0 +1,159 @@
+"""The model, against the tokenizer and the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tokguard.evidence import Unavailable
+from tokguard.evidence.model.untrained import FrozenLayer, Untrained, find_untrained
+from tokguard.evidence.rows.row_set import NO_ROWS, RowSet
+from tokguard.evidence.sequences.scan import SequenceScan
+from tokguard.evidence.sequences.special_ids import ABSENT, SpecialIds
+from tokguard.evidence.tokenizer.flags import shipped_tokens
+from tokguard.isolation.forward import forward, obstacle_to_calling
+from tokguard.upstream import sft, weights
+from tokguard.upstream.tokenizer import added_tokens, media_tokens
+
+
+def stop_ids(source: Any) -> set[int]:
+    """Of a generation config or a model config."""
+    ids = getattr(source, "eos_token_id", None)
+    return set(ids) if isinstance(ids, list | tuple) else set() if ids is None else {int(ids)}
+
+
+def live_stop_ids(model: Any) -> set[int]:
+    base = weights.base_model(model)
+    return stop_ids(getattr(base, "generation_config", None) or getattr(base, "config", None))
+
+
+class EmbeddingSize:
+    """How many tokens the model has rows for."""
+
+    def __init__(self, model: Any, *, known: bool = True) -> None:
+        self.wrapped, self.model, self.known = model, weights.base_model(model), known
+
+    @cached_property
+    def size(self) -> int:
+        layer = self.model.get_input_embeddings() if self.known else None
+        if layer is None or not (size := weights.row_count(layer)):
+            raise Unavailable("the size of the embedding is unknown")
+        return size
+
+    @cached_property
+    def outputs(self) -> int:
+        """Some models read a few tokens, such as an image's, that they cannot write."""
+        layer = self.model.get_output_embeddings()
+        return min(self.size, (layer is not None and weights.row_count(layer)) or self.size)
+
+
+class RowsAndEmbedding:
+    """One dataset against the embedding."""
+
+    def __init__(self, sequences: SequenceScan, embedding: EmbeddingSize) -> None:
+        self.sequences, self.embedding = sequences, embedding
+
+    @cached_property
+    def beyond(self) -> RowSet:
+        measures, size = self.sequences.measures, self.embedding.size
+        if measures.highest < size and measures.lowest >= 0:
+            return self.sequences.row_set(NO_ROWS)
+        return self.sequences.row_set(self.sequences.rows_with(lambda ids: (ids >= size) | (ids < 0)))
+
+    @cached_property
+    def unwritable(self) -> RowSet:
+        """Rows with a target that the output layer lacks, although the embedding has it."""
+        size, outputs = self.embedding.size, self.embedding.outputs
+        sequences = self.sequences
+        only_read = {index for index in sequences.special_ids.added if not sequences.holds(index, as_target=True)}
+        lacking = list(set(range(outputs, min(size, sequences.measures.highest + 1))) - only_read)
+        return self.sequences.row_set(
+            self.sequences.rows_with(lambda ids: np.isin(ids, lacking)) if len(lacking) else NO_ROWS
+        )
+
+    @property
+    def with_batch_dimension(self) -> RowSet:
+        """Rows of the shape (1, tokens), if the collator leaves them so or fails on them."""
+        sequences, collation = self.sequences, self.sequences.collation
+        if not sequences.keeps_batch_dimension or not (sequences.collator_failure or collation.spare_dimension):
+            return sequences.row_set(NO_ROWS)
+        rows = sequences.rows
+        return RowSet(np.array(rows.spread(rows.total)), rows.total, numbered=sequences.preparation.numbered)
+
+    @property
+    def fails_on_batch_dimension(self) -> bool | None:
+        """Some models fold the dimension away. None where the model cannot be asked."""
+        if self.sequences.collation.failure or self.sequences.collation.collator.is_trls_own:
+            return True
+        if not self.embedding.known or obstacle_to_calling(self.embedding.wrapped):
+            return None
+        ones, padded = [[[1, 1, 1]]] * 2, [[[1, 1, 1]], [[1, 1, 0]]]
+        try:
+            forward(self.embedding.wrapped, input_ids=ones, attention_mask=padded, labels=ones)
+        except Exception:
+            return True
+        return False
+
+    @property
+    def extreme(self) -> int:
+        measures = self.sequences.measures
+        return measures.lowest if measures.lowest < 0 else measures.highest
+
+
+class ModelFacts:
+    """The model against the training set. In place of its `frozen` layers, a text says why they were not read."""
+
+    def __init__(self, sequences: SequenceScan, embedding: EmbeddingSize, frozen: Sequence[FrozenLayer] | str) -> None:
+        self.model, self.sequences, self.embedding, self._frozen = embedding.wrapped, sequences, embedding, frozen
+        self.special_ids: SpecialIds = sequences.special_ids
+
+    @cached_property
+    def specials_beyond(self) -> list[str]:
+        """Those that the run uses or that the user added. Some models ship a spare one without a row."""
+        special_ids, shipped = (
+            self.special_ids,
+            shipped_tokens(self.special_ids.tokenizer) | media_tokens(self.special_ids.tokenizer),
+        )
+        used = (special_ids.bos, special_ids.eos, special_ids.pad, special_ids.terminator)
+        return [
+            token.content
+            for index, token in added_tokens(special_ids.tokenizer).items()
+            if index >= self.embedding.size and (index in used or (token.special and token.content not in shipped))
+            if not self.sequences.holds(index)
+        ]
+
+    @cached_property
+    def untrained(self) -> tuple[list[Untrained], Unavailable | None]:
+        if isinstance(self._frozen, str):
+            raise Unavailable(self._frozen)
+        return find_untrained(self.model, self._frozen, self.sequences)
+
+    @property
+    def embedding_names(self) -> list[str]:
+        base = weights.base_model(self.model)
+        names = {layer: name.rpartition(".")[2] for name, layer in base.named_modules()}
+        return [
+            names.get(base.get_input_embeddings(), "embed_tokens"),
+            names.get(base.get_output_embeddings(), "lm_head"),
+        ]
+
+    def rows_with(self, tokens: list[Untrained]) -> RowSet:
+        wanted = [token.id for token in tokens]
+        return self.sequences.row_set(self.sequences.rows_with(lambda ids: sum(ids == index for index in wanted) > 0))
+
+    @cached_property
+    def ending(self) -> int:
+        """The token that the rows teach the model to end an answer with."""
+        special_ids = self.special_ids
+        if special_ids.terminator != ABSENT and self.sequences.holds(special_ids.terminator, as_target=True):
+            return special_ids.terminator
+        return special_ids.eos if self.sequences.holds(special_ids.eos, as_target=True) else ABSENT
+
+    @cached_property
+    def stops_live(self) -> set[int]:
+        if not self.embedding.known:
+            raise Unavailable("the model's stop ids are unknown")
+        return live_stop_ids(self.model) | ({self.special_ids.eos} if sft.aligns_stop_ids() else set())

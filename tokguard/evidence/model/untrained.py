@@ -1,0 +1,152 @@
+"""Tokens in the data whose embedding rows were never trained, and cannot be in this run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tokguard.evidence import Unavailable
+from tokguard.evidence.sequences.scan import SequenceScan
+from tokguard.isolation.forward import forward, obstacle_to_calling
+from tokguard.upstream import sharding, weights
+
+LOOKALIKE_COSINE = 0.99
+FEWEST_LOOKALIKES = 3
+CONTEXT = 48
+_SAMPLED_ROWS = 2048
+_CHUNK = 8192
+
+
+@dataclass(frozen=True)
+class Untrained:
+    id: int
+    target: bool
+    cannot: Literal["read", "write"]
+    sign: str
+
+
+@dataclass(frozen=True)
+class FrozenLayer:
+    """An embedding or output layer of which training cannot change every row."""
+
+    output: bool
+    trainable: set[int]
+    size: int
+    weight: Any
+    unreadable: str | None
+
+
+def frozen_layers(model: Any) -> list[FrozenLayer]:
+    """Collective where the weights are sharded, so it depends on nothing but the model."""
+    base, found = weights.base_model(model), []
+    if all(weight.requires_grad for weight in model.parameters()) or sharding.holds_placeholders(model):
+        return []
+    for layer, output in ((base.get_output_embeddings(), True), (base.get_input_embeddings(), False)):
+        if layer is None:
+            continue
+        with sharding.gathered(model, layer):
+            if (trainable := weights.trainable_rows(layer)) is not None:
+                weight = sharding.whole(model, layer.weight)
+                size, unreadable = weights.row_count(layer) or 0, weights.unreadable(weight, layer)
+                found.append(FrozenLayer(output, trainable, size, weight, unreadable))
+    return found
+
+
+def find_untrained(
+    model: Any, layers: Sequence[FrozenLayer], sequences: SequenceScan
+) -> tuple[list[Untrained], Unavailable | None]:
+    """The tokens, and why others could not be judged, if so.
+
+    Only added tokens are judged: rare words of the vocabulary are no reason to stop a run.
+    """
+    import torch
+
+    present = [index for index in sequences.special_ids.added if sequences.holds(index)]
+    found: dict[int, Untrained] = {}
+    probe = _Probe(model, sequences)
+    for layer in layers:
+        frozen = [
+            index
+            for index in present
+            if index not in layer.trainable and index not in found and index < layer.size
+            if not layer.output or sequences.holds(index, as_target=True)
+        ]
+        if frozen and layer.unreadable:
+            probe.undecided = Unavailable(f"the embedding weights are {layer.unreadable}")
+            continue
+        with torch.no_grad():
+            for index, sign in probe.signs(layer.weight, frozen) if frozen else ():
+                target = sequences.holds(index, as_target=True)
+                found[index] = Untrained(index, target, "write" if layer.output else "read", sign)
+    return list(found.values()), probe.undecided
+
+
+class _Probe:
+    def __init__(self, model: Any, sequences: SequenceScan) -> None:
+        self.model, self.base, self.sequences = model, weights.base_model(model), sequences
+        self.cleared: set[tuple[int, int]] = set()
+        self.undecided: Unavailable | None = None
+
+    def signs(self, weight: Any, indices: list[int]) -> Iterator[tuple[int, str]]:
+        import torch
+
+        # Tied layers share their weights, and the verdict.
+        indices = [index for index in indices if (weight.data_ptr(), index) not in self.cleared]
+        self.cleared |= {(weight.data_ptr(), index) for index in indices}
+        if not indices:
+            return
+        rows = weight[indices].float()
+        directions = torch.nn.functional.normalize(rows, dim=1)
+        total, alike, nearest = torch.zeros_like(rows[0]), [], torch.zeros_like(rows[:, 0])
+        for start in range(0, len(weight), _CHUNK):
+            chunk = weight[start : start + _CHUNK].float()
+            total += chunk.sum(dim=0)
+            cosines = (directions @ chunk.T) / chunk.norm(dim=1).clamp(min=1e-30)
+            alike.append(cosines > LOOKALIKE_COSINE)
+            nearest = torch.maximum(nearest, cosines.masked_fill(cosines > 0.9999, 0).amax(dim=1))
+        mean = total / len(weight)
+        usual = (weight[:: len(weight) // _SAMPLED_ROWS + 1].float() - mean).norm(dim=1).median()
+        padding = getattr(self.base.get_input_embeddings(), "padding_idx", None)
+        for index, row, group, closest in zip(indices, rows, torch.cat(alike, dim=1), nearest, strict=True):
+            if row.norm() < usual / 1000:
+                if index != padding:
+                    yield index, "its row is zero"
+            elif (row - mean).norm() < usual / 1000 * (10 if weight.element_size() < 4 else 1):
+                yield index, "its row is the mean that a resize fills in"
+            elif group.sum() > FEWEST_LOOKALIKES:
+                share = self._share(index, group)
+                if share is not None and share < min(0.5, 3 / int(group.sum())):
+                    yield index, f"the model cannot tell it from {int(group.sum()) - 1:,} unused tokens"
+            elif group.sum() == 1 and closest < 0.5 and index >= self._stored_size():
+                yield index, "its row is the noise that a resize fills in"
+
+    def _share(self, index: int, group: Any) -> float | None:
+        """Its part of its look-alikes' probability, where a row holds it. Trained tokens have look-alikes too."""
+        name = self.sequences.special_ids.name(index)
+        if obstacle := obstacle_to_calling(self.model):
+            self.undecided = Unavailable(f"only a forward pass tells whether {name} was trained, and {obstacle}")
+            return None
+        for _, ids in self.sequences.each(self.sequences.rows_with(lambda ids: ids == index)[:4]):
+            if len(places := np.flatnonzero(ids[1:] == index) + 1):
+                context = ids[max(places[-1] - CONTEXT, 0) : places[-1]].tolist()
+                try:
+                    logits = forward(self.model, input_ids=[context]).logits[0, -1].float()[: len(group)]
+                except Exception as error:  # A model may need more inputs, or a kernel that takes only whole batches.
+                    self.undecided = Unavailable(f"a forward pass to judge {name} raises {type(error).__name__}")
+                    return None
+                group = group[: len(logits)].to(logits.device)
+                return float((logits[index] - logits[group].logsumexp(0)).exp())
+        return None
+
+    def _stored_size(self) -> float:
+        """The vocabulary size that the model was loaded with."""
+        from transformers import PretrainedConfig
+
+        try:
+            stored, _ = PretrainedConfig.get_config_dict(self.base.name_or_path, local_files_only=True)
+        except (OSError, ValueError):
+            return float("inf")
+        return (stored.get("text_config") or stored).get("vocab_size", float("inf"))

@@ -1,0 +1,65 @@
+"""The rows that can be had before the host reads any."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from tokguard.evidence.rows.table import HeldRows, Rows, StoredRows, spread
+from tokguard.isolation.reach import Reach
+from tokguard.report import GuardError
+from tokguard.upstream import sft, storage
+
+HEAD_ROWS = 1000
+
+
+class MustBeWatched(Exception):
+    """The rows cannot be read without changing the run. The text says why."""
+
+
+def read_ahead(dataset: Any, *, on_request: bool = False, count: int = HEAD_ROWS) -> Rows:
+    """All stored rows, the first of a stream, or a sample of those that are computed on access, which may be costly.
+
+    `on_request` is for a user who has asked to see rows, whatever their code then does.
+    """
+    if storage.is_arrow(dataset):
+        transform = storage.transform(dataset)
+        if transform is None or sft.is_trls_own(transform):
+            return StoredRows(dataset)
+    if type(dataset) in (list, tuple):
+        return HeldRows(dict(enumerate(dataset)), f"all {len(dataset):,} {{rows}}")
+    reach = Reach(dataset)
+    if reach.state and not on_request:
+        raise MustBeWatched(reach.state)
+    try:
+        with reach.run_ahead():
+            return _first_rows(dataset, count) if storage.is_stream(dataset) else _sample(dataset, count)
+    except GuardError:  # A guarded handler inside it has found a fault.
+        raise
+    except Exception as error:
+        if on_request:
+            raise
+        # The run may never reach that row, or may first set up what is missing.
+        raise MustBeWatched(f"reading ahead raises {type(error).__name__}") from error
+
+
+def _first_rows(stream: Iterable[Any], count: int) -> HeldRows:
+    rows = dict(zip(range(count), map(_own, stream), strict=False))
+    whole = len(rows) < count
+    return HeldRows(
+        rows, f"all {len(rows):,} {{rows}} of a stream" if whole else f"the first {len(rows):,} {{rows}} of a stream"
+    )
+
+
+def _sample(dataset: Any, count: int) -> HeldRows:
+    total = len(dataset)
+    positions = spread(total, count)
+    coverage = f"{len(positions):,} of {total:,} {{rows}} that are computed on access"
+    return HeldRows(
+        {at: dataset[at] for at in positions}, coverage if len(positions) < total else f"all {total:,} {{rows}}"
+    )
+
+
+def _own(row: Any) -> Any:
+    """A generator may fill one dict again and again."""
+    return dict(row) if type(row) is dict else row

@@ -1,0 +1,211 @@
+"""What is wrong with one raw row, and what shape its conversation has."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
+
+from tokguard.evidence.rows.columns import Columns
+from tokguard.evidence.rows.roles import meant_role
+from tokguard.evidence.rows.table import Row, Rows, in_a_batch_of_one
+from tokguard.evidence.tokenizer.flags import shipped_tokens
+from tokguard.evidence.tokenizer.template import MARKER, Message, Template
+from tokguard.text import clipped
+from tokguard.upstream.tokenizer import added_tokens
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+CALL_KEYS = ("tool_calls", "function_call")
+THINKING = ("<think>", "</think>")
+OPTION_COLUMNS = ("tools", "chat_template_kwargs")
+
+_SAID = ("role", "content", *CALL_KEYS, *REASONING_KEYS)
+_WRITTEN_BY_USERS = re.compile(r"think|reason|tool_?(call|response)|image|video|audio", re.IGNORECASE)
+_TESTED_FOR = re.compile(r"""(?:split|replace|startswith|endswith)\(\s*(['"])([^'"\\]{3,40})\1""")
+
+
+class Fault(NamedTuple):
+    kind: Literal["bad", "empty", "marker", "special", "role", "dropped"]
+    what: str
+    """Words for a message. They never quote the row."""
+    fix: str = ""
+
+
+_UNANSWERED = Fault("empty", "the conversation has no assistant turn")
+
+
+class Shape(NamedTuple):
+    """What conversations share that a template treats alike."""
+
+    ends_in_answer: bool
+    turns: Hashable
+    options: Hashable
+
+
+@dataclass
+class Inspector:
+    columns: Columns
+    template: Template | None
+
+    def inspect(self, row: Row) -> tuple[set[Fault], Hashable]:
+        """The row's faults, and its shape if it is a conversation that can be rendered."""
+        if self.columns.kind == "tokens":
+            return set(self._token_faults(row)), None
+        if self.columns.kind == "text":
+            return set(self._text_faults(row)), None
+        if faults := set(self._structure_faults(row)):
+            return faults, None
+        messages = self.messages(row)
+        signs: list[Hashable] = []
+        for message in messages:
+            found = {hit for text in texts(message.get("content")) for hit in self._watched.findall(text)}
+            faults |= {self._controls[hit] for hit in found if hit in self._controls}
+            signs.append((message["role"], _form(message), *sorted(found - self._controls.keys())))
+        # Neighbouring pairs, not the whole sequence: nearly every long trace of tool calls would be a shape of its own.
+        pairs = frozenset(pairwise(signs))
+        options = (bool(row.get("tools")), repr(row.get("chat_template_kwargs")))
+        answered = meant_role(messages[-1]["role"]) in ("assistant", None)
+        shape = Shape(answered, (signs[0], *signs[-2:], pairs), options)
+        return faults | set(self._answer_faults(row, messages)), shape
+
+    def columns_read(self, rows: Rows) -> list[str]:
+        """Those that become tokens."""
+        options = [name for name in OPTION_COLUMNS if name in rows.columns]
+        return [*self.columns.names, *(options if self.columns.kind == "conversation" else ())]
+
+    def messages(self, row: Row) -> list[Message]:
+        messages = [message for name in self.columns.names for message in row[name]]
+        if self.columns.names != ("conversations",):
+            return messages
+        names = {"from": "role", "value": "content"}
+        return [{names.get(key, key): value for key, value in message.items()} for message in messages]
+
+    def message_with(self, fault: Fault, row: Row) -> str | None:
+        """The first message that has this fault by itself, for a row that is too long to show."""
+        if len(self.columns.names) > 1 or fault == _UNANSWERED or not isinstance(row[self.columns.names[0]], list):
+            return None
+        (name,) = self.columns.names
+        for number, message in enumerate(row[name]):
+            if fault in self.inspect(row | {name: [message]})[0]:
+                return f"{name}[{number}] is {clipped(message, 140)}"
+        return None
+
+    def gist(self, row: Row) -> str:
+        if self.columns.kind == "conversation" and not any(self._structure_faults(row)):
+            said = [{key: message.get(key) for key in _SAID} for message in self.messages(row)]
+            row = {name: row.get(name) for name in OPTION_COLUMNS} | {"messages": said}
+        return repr(_folded(row))
+
+    @cached_property
+    def watched(self) -> list[str]:
+        """Strings whose presence in a message matters. Sorted, since a regex of many is far faster so."""
+        source = self.template.text if self.template else ""
+        tested = {match.group(2) for match in _TESTED_FOR.finditer(source)}
+        return sorted({*self._controls, *THINKING, *tested}, reverse=True)
+
+    @cached_property
+    def _watched(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self.watched)))
+
+    @cached_property
+    def _controls(self) -> dict[str, Fault]:
+        if self.template is None:
+            return {}
+        tokenizer, written = self.template.tokenizer, self.template.exchange or ""
+        special = {token.content for token in added_tokens(tokenizer).values() if token.special}
+        ends = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} & special
+        added = (token.content for token in added_tokens(tokenizer).values())
+        markers = ends | {text for text in added if text in written and (text in special or MARKER.fullmatch(text))}
+        return {
+            token: Fault("marker" if token in markers else "special", token)
+            for token in markers | (special & shipped_tokens(tokenizer))
+            if token.strip() and not _WRITTEN_BY_USERS.search(token)
+        }
+
+    def _token_faults(self, row: Row) -> Iterator[Fault]:
+        for name in self.columns.names:
+            value = row[name]
+            if in_a_batch_of_one(row["input_ids"]):  # A collator may take that dimension off, so its batch decides.
+                return
+            if not isinstance(value, list) or not value:
+                yield _wrong(name, value, "a list of integers")
+            elif not all(isinstance(item, int) for item in value):
+                yield Fault("bad", f"`{name}` holds something other than integers")
+            elif name != "labels" and isinstance(row["input_ids"], list) and len(value) != len(row["input_ids"]):
+                yield Fault("bad", f"`{name}` is not as long as `input_ids`")
+
+    def _text_faults(self, row: Row) -> Iterator[Fault]:
+        for name in self.columns.names:
+            if not isinstance(row[name], str):
+                yield _wrong(name, row[name], "text")
+            elif name == self.columns.names[-1] and not row[name].strip():
+                yield Fault("empty", f"`{name}` is blank")
+
+    def _structure_faults(self, row: Row) -> Iterator[Fault]:
+        for name in self.columns.names:
+            if not isinstance(row[name], list) or not row[name]:
+                yield _wrong(name, row[name], "a list of messages")
+                return
+            if not all(isinstance(message, dict) for message in row[name]):
+                yield Fault("bad", f"`{name}` holds something other than messages")
+                return
+        if not isinstance(row.get("chat_template_kwargs", {}), dict):
+            yield _wrong("chat_template_kwargs", row["chat_template_kwargs"], "a dict")
+        for message in self.messages(row):
+            if not isinstance(message.get("role"), str):
+                yield Fault("bad", "a message has no role")
+            content = message.get("content")
+            if content is None and not any(message.get(key) for key in (*CALL_KEYS, *REASONING_KEYS)):
+                yield Fault("bad", "a message's content is null")
+            elif not isinstance(content, str | list | None) and meant_role(message.get("role")) != "tool":
+                yield Fault("bad", f"a message's content is {_a(content)}, not text")
+
+    def _answer_faults(self, row: Row, messages: list[Message]) -> Iterator[Fault]:
+        taught = row["completion"] if len(self.columns.names) > 1 else messages
+        roles = [meant_role(message["role"]) for message in taught]
+        if "assistant" not in roles and None not in roles:
+            yield _UNANSWERED
+        for role, message in zip(roles, taught, strict=True):
+            said = any(text.strip() for text in texts(message.get("content")))
+            if role == "assistant" and not said and not any(map(message.get, (*CALL_KEYS, *REASONING_KEYS))):
+                yield Fault("empty", "an answer is blank")
+
+
+def texts(content: Any) -> list[str]:
+    """The text of a message, whether it is a string or a list of parts."""
+    parts = content if isinstance(content, list) else [content]
+    found = (part.get("text") if isinstance(part, dict) else part for part in parts)
+    return [text for text in found if isinstance(text, str)]
+
+
+def _folded(value: Any) -> Any:
+    """Without letter case, spare whitespace and the ids of tool calls."""
+    if isinstance(value, str):
+        return " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+    if isinstance(value, dict):
+        return {key: _folded(item) for key, item in value.items() if key != "id" or "function" not in value}
+    return list(map(_folded, value)) if isinstance(value, list) else value
+
+
+def _form(message: Message) -> Hashable:
+    content, calls = message.get("content"), message.get("tool_calls")
+    size = min(len(content), 2) if isinstance(content, list) else bool(content)
+    call = calls[0] if isinstance(calls, list) and calls else None
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    arguments = function.get("arguments") if isinstance(function, dict) else None
+    called = (min(len(calls or ()), 2), type(arguments).__name__, bool(arguments)) if call else None
+    return type(content).__name__, size, called, *(key for key in (*CALL_KEYS, *REASONING_KEYS) if message.get(key))
+
+
+def _wrong(column: str, value: Any, expected: str) -> Fault:
+    state = "null" if value is None else "an empty list" if value == [] else f"{_a(value)}, not {expected}"
+    return Fault("bad", f"`{column}` is {state}")
+
+
+def _a(value: Any) -> str:
+    names = {str: "text", int: "a number", float: "a number", list: "a list", dict: "a dict"}
+    return names.get(type(value), f"of type {type(value).__name__}")

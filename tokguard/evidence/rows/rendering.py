@@ -1,0 +1,218 @@
+"""Whether every part of a conversation survives the chat template."""
+
+from __future__ import annotations
+
+import copy
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tokguard.evidence.rows.inspection import REASONING_KEYS, Fault
+from tokguard.evidence.rows.roles import STANDARD, meant_role
+from tokguard.evidence.rows.table import Row
+from tokguard.evidence.tokenizer.template import Message, Template
+from tokguard.text import clipped
+from tokguard.upstream import sft
+
+_ANOTHER_TEMPLATE = "use a chat template that writes {}"
+_PART_AS_CODE = re.compile(r"""['"]type['"]: ['"]text['"]""")
+_THINK_TAG = re.compile(r"(</?think>)")
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A text of the conversation with a tag in it, so that it cannot be mistaken for the same words elsewhere."""
+
+    texts: tuple[str, ...]
+    """Any one of them is enough."""
+    what: str
+    fix: str
+    excused_if_cut_at: int | None = None
+
+
+def render_faults(template: Template, messages: list[Message], row: Row, *, stored: bool) -> dict[Fault, str]:
+    """What the template does wrong with these messages, each with an excerpt."""
+    try:
+        return dict(_Rendering(template, messages, row, stored).faults())
+    except _Refused as refusal:
+        odd = [role for message in messages if (role := message["role"]) not in STANDARD and meant_role(role)]
+        faults = {_role_fault(role): role for role in odd}
+        no_calls = "tool_calls" not in template.text and any(message.get("tool_calls") for message in messages)
+        fix = _ANOTHER_TEMPLATE.format("tool calls") if no_calls else ""
+        return faults | {Fault("bad", "the chat template refuses the conversation", fix): clipped(str(refusal), 200)}
+
+
+class _Refused(Exception):
+    pass
+
+
+class _Rendering:
+    def __init__(self, template: Template, messages: list[Message], row: Row, stored: bool) -> None:
+        self.template, self.messages, self.row, self.stored = template, messages, row, stored
+        self.pieces: list[_Piece] = []
+        self.tags = 0
+        self.text = self.render(messages)
+
+    def render(self, messages: list[Message]) -> str:
+        try:
+            given = sft.as_rendered(copy.deepcopy(messages), processor=self.template.has_processor, stored=self.stored)
+            return self.template.render(given, **sft.render_options(self.row))
+        except Exception as error:  # A template may raise anything.
+            raise _Refused(f"{type(error).__name__}: {error}") from error
+
+    def attempt(self, messages: list[Message]) -> str | None:
+        try:
+            return self.render(messages)
+        except _Refused:
+            return None
+
+    def faults(self) -> Iterator[tuple[Fault, str]]:
+        yield from self._roles()
+        mangled = list(self._mangled())
+        yield from mangled
+        answers = [i for i, message in enumerate(self.messages) if meant_role(message["role"]) == "assistant"]
+        tagged = [self._tagged(m, i, taught=[i] == answers[-1:]) for i, m in enumerate(self.messages)]
+        text = _squeezed(self.attempt(tagged) or "")
+        for piece in self.pieces if text or not self.text.strip() else ():
+            if _survives(piece, text) or (mangled and _survives_escaped(piece, text)):
+                continue
+            # Some templates treat words beside an earlier tool call as reasoning, and drop those by design.
+            cut = piece.excused_if_cut_at
+            if cut is None or not _survives(piece, _squeezed(self.attempt(tagged[: cut + 1]) or "")):
+                shown = re.sub(r"Zq\d+qZ", "", piece.texts[0])
+                yield Fault("dropped", f"the chat template drops {piece.what}", piece.fix), clipped(shown)
+
+    def _roles(self) -> Iterator[tuple[Fault, str]]:
+        source = self.template.text
+        for role in {message["role"] for message in self.messages}.difference(STANDARD):
+            if f"'{role}'" in source or f'"{role}"' in source:
+                continue
+            meant = meant_role(role)
+            if meant in ("user", "assistant") or meant == role.strip().lower():
+                renamed = [m | {"role": meant} if m["role"] == role else m for m in self.messages]
+                if self.attempt(renamed) not in (None, self.text):
+                    yield _role_fault(role), role
+            elif role.lower() not in self.text.lower():
+                yield _role_fault(role), role
+
+    def _mangled(self) -> Iterator[tuple[Fault, str]]:
+        said = [m["content"] for m in self.messages if m.get("content") and meant_role(m["role"]) != "tool"]
+        if any(isinstance(content, list) for content in said) and (code := _PART_AS_CODE.search(self.text)):
+            joined = [m | {"content": "text"} if isinstance(m.get("content"), list) else m for m in self.messages]
+            if len(_PART_AS_CODE.findall(self.text)) > len(_PART_AS_CODE.findall(self.attempt(joined) or "")):
+                fault = Fault(
+                    "dropped", "the chat template prints content parts as code", "join the parts into one string"
+                )
+                yield fault, clipped(self.text[max(code.start() - 30, 0) :])
+        if any(message.get("content") is None for message in self.messages):
+            filled = self.attempt([m | {"content": ""} if m.get("content") is None else m for m in self.messages])
+            if filled is not None and self.text.count("None") > filled.count("None"):
+                yield Fault("dropped", "the chat template prints a null content as None", 'store it as ""'), "None"
+        for function in (f for message in self.messages for f in _functions(message)):
+            arguments = function.get("arguments")
+            if isinstance(arguments, str) and '"' in arguments:
+                twice = json.dumps(arguments, ensure_ascii=False)
+                if twice in self.text or json.dumps(arguments) in self.text:
+                    what = "the chat template encodes the arguments of tool calls twice"
+                    yield Fault("dropped", what, "store the arguments as a dict (json.loads)"), clipped(twice)
+
+    def _tagged(self, message: Message, index: int, *, taught: bool) -> Message:
+        message, meant = copy.deepcopy(message), meant_role(message["role"])
+        names = {"assistant": "answers", "user": "user turns", "system": "system messages", "tool": "tool results"}
+        what = names.get(meant or "", "messages of an unknown role")
+        fix = _ANOTHER_TEMPLATE.format(what)
+        if message["role"] not in STANDARD:
+            fix = "rename the roles to system, user, assistant and tool"
+        cut = index if message.get("tool_calls") and not taught else None
+        content = message.get("content")
+        if isinstance(content, str):
+            message["content"] = self._tag_text(content, what, fix, meant == "assistant", taught, cut)
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and isinstance(part.get("text"), str):
+                as_parts = (f"{what} given as content parts", "join the parts into one string")
+                part["text"] = self._tag_text(part["text"], *as_parts, meant == "assistant", taught, cut)
+        thoughts = [key for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key].strip()]
+        if taught and thoughts:
+            message |= {key: self._tag(message[key]) for key in thoughts}
+            self._expect_reasoning(*(message[key] for key in thoughts))
+        for function in _functions(message):
+            if isinstance(function.get("name"), str):
+                function["name"] = self._tag_value(function["name"], "tool calls")
+            if "arguments" in function:
+                function["arguments"] = self._tag_arguments(function["arguments"])
+        return message
+
+    def _tag_text(self, text: str, what: str, fix: str, answer: bool, taught: bool, cut: int | None) -> str:
+        parts = _THINK_TAG.split(text) if answer else [text]
+        closed = max((i for i, part in enumerate(parts) if part == "</think>"), default=-1)
+        for i in range(0, len(parts), 2):
+            if parts[i].strip():
+                parts[i] = self._tag(parts[i])
+                if i > closed:
+                    self.pieces.append(_Piece((parts[i],), what, fix, cut))
+                elif taught:
+                    self._expect_reasoning(parts[i])
+        return "".join(parts)
+
+    def _expect_reasoning(self, *texts: str) -> None:
+        fix = _ANOTHER_TEMPLATE.format("the last turn's reasoning, from the key or tags in which the rows hold it")
+        self.pieces.append(_Piece(texts, "the reasoning of the turn being taught", fix))
+
+    def _tag_arguments(self, value: Any) -> Any:
+        what = "the arguments of tool calls"
+        if isinstance(value, str):
+            # Only a tag is looked for, since the template may write the arguments in a syntax of its own.
+            tagged = re.sub(r'(?<=")(?=\w+"\s*:)', lambda _: self._tag_value("", what), value)
+            return tagged if tagged != value or value.strip() in ("", "{}") else self._tag_value(value, what)
+        if not isinstance(value, dict):
+            return value
+        return {
+            key if item is None else self._tag_value(key, what): (
+                self._tag_value(item, what) if isinstance(item, str) else item
+            )
+            for key, item in value.items()
+        }
+
+    def _tag_value(self, text: str, what: str) -> str:
+        tag = self._tag("")
+        self.pieces.append(_Piece((tag,), what, _ANOTHER_TEMPLATE.format("tool calls and their arguments")))
+        return text + tag
+
+    def _tag(self, text: str) -> str:
+        """The tag goes after the first word, because templates test how a text starts and ends."""
+        self.tags += 1
+        word = re.search(r"\S(?=\s)|\S$", text)
+        at = word.end() if word else len(text)
+        return f"{text[:at]}Zq{self.tags}qZ{text[at:]}"
+
+
+def _functions(message: Message) -> list[dict[str, Any]]:
+    calls = message.get("tool_calls")
+    calls = [*(calls if isinstance(calls, list) else ()), message.get("function_call")]
+    functions = (call.get("function") or call for call in calls if isinstance(call, dict))
+    return [function for function in functions if isinstance(function, dict)]
+
+
+def _role_fault(role: str) -> Fault:
+    if meant := meant_role(role):
+        return Fault(
+            "role", f"the chat template does not treat the role {role!r} as {meant!r}", f"rename it to {meant!r}"
+        )
+    return Fault("role", "the chat template does not know a role", "rename it to system, user, assistant or tool")
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _survives(piece: _Piece, rendered: str) -> bool:
+    """Trimming and folding whitespace is by design, and so is writing a text as a JSON string."""
+    stripped = [text.strip() for text in piece.texts]
+    quoted = [json.dumps(text, ensure_ascii=only_ascii)[1:-1] for text in stripped for only_ascii in (False, True)]
+    return any(_squeezed(form) in rendered for form in (*stripped, *quoted))
+
+
+def _survives_escaped(piece: _Piece, rendered: str) -> bool:
+    return any(_squeezed(repr(text.strip())[1:-1]) in rendered for text in piece.texts)

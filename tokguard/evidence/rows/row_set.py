@@ -1,0 +1,82 @@
+"""The rows that a fact holds for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from tokguard.evidence.rows.table import Positions
+
+_Key = TypeVar("_Key", bound=Hashable)
+NO_ROWS: Positions = np.zeros(0, dtype=np.int64)
+
+
+class Excerpt(NamedTuple):
+    position: int | None
+    """None where it would mean nothing to the user."""
+    verb: str
+    """Such as "ends", if the text is not the whole row."""
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class RowSet:
+    positions: Positions
+    total: int | None
+    excerpts: tuple[Excerpt, ...] = ()
+    numbered: bool = True
+    """False for packed rows, whose positions would mean nothing to the user."""
+    details: tuple[tuple[str, str], ...] = ()
+    counted: bool = True
+    """False where the rows are only those around a fault."""
+
+    @classmethod
+    def of(cls, positions: Iterable[int], total: int | None = None, *, counted: bool = True) -> RowSet:
+        return cls(np.fromiter(positions, dtype=np.int64), total, counted=counted)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def count(self) -> int | None:
+        return len(self) if self.counted and len(self) else None
+
+    @property
+    def are_all(self) -> bool:
+        """All of several rows."""
+        return len(self) >= max(self.total or 0, 2)
+
+
+class RowsByKey(Generic[_Key]):
+    """Row numbers by what is true of them, collected batch by batch and rank by rank."""
+
+    def __init__(self, parts: Iterable[RowsByKey[_Key]] = ()) -> None:
+        self._arrays: dict[_Key, list[Positions]] = defaultdict(list)
+        self._singles: dict[_Key, list[int]] = defaultdict(list)
+        self._sorted: dict[_Key, Positions] = {}
+        for part in parts:
+            for key in part.kinds():
+                self._arrays[key] += part._unsorted(key)
+
+    def add(self, key: _Key, positions: Positions | int) -> None:
+        self._sorted.pop(key, None)
+        if isinstance(positions, int):
+            self._singles[key].append(positions)
+        elif len(positions):
+            self._arrays[key].append(positions)
+
+    def kinds(self) -> list[_Key]:
+        return sorted({*self._arrays, *self._singles}, key=repr)
+
+    def __getitem__(self, key: _Key) -> Positions:
+        """Sorted. A packed row stands once for each of its sequences."""
+        if key not in self._sorted:
+            self._sorted[key] = np.sort(np.concatenate(self._unsorted(key)))
+        return self._sorted[key]
+
+    def _unsorted(self, key: _Key) -> list[Positions]:
+        return [np.array(self._singles.get(key, ()), dtype=np.int64), *self._arrays.get(key, ())]

@@ -1,0 +1,184 @@
+"""The scan of raw rows."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tokguard.evidence import Unavailable
+from tokguard.evidence.rows.columns import Columns
+from tokguard.evidence.rows.fast_scan import sift
+from tokguard.evidence.rows.formatting import Formatting
+from tokguard.evidence.rows.inspection import Fault, Inspector, Shape, texts
+from tokguard.evidence.rows.ranks import ALONE, Part, Ranks
+from tokguard.evidence.rows.rendering import render_faults
+from tokguard.evidence.rows.row_set import NO_ROWS, Excerpt, RowsByKey, RowSet
+from tokguard.evidence.rows.table import Positions, Row, Rows, StoredRows
+from tokguard.text import clipped, is_plain_name
+
+RENDERED_SAMPLE = 16
+
+
+@dataclass
+class _Found:
+    faults: RowsByKey[Fault] = field(default_factory=RowsByKey)
+    shapes: RowsByKey[Hashable] = field(default_factory=RowsByKey)
+    excerpts: dict[Fault, tuple[int, str]] = field(default_factory=dict)
+    """What the template made of the first row with each fault."""
+
+
+@dataclass(frozen=True, eq=False)
+class RowScan:
+    """What the rows hold as the user passed them."""
+
+    rows: Rows
+    inspector: Inspector
+    formatter: Formatting | None
+    _read: list[str]
+    """The columns that become tokens, by themselves or through the formatter."""
+    _found: _Found
+
+    @property
+    def columns(self) -> Columns:
+        return self.inspector.columns
+
+    def having(self, *kinds: str) -> Iterator[tuple[Fault, RowSet]]:
+        if self.columns.kind == "images":
+            raise Unavailable("the rows hold images")
+        if self.columns.kind == "unusable" and self.rows.total:
+            raise Unavailable("the dataset has no usable column")
+        for fault in self._found.faults.kinds():
+            if fault.kind in kinds:
+                positions = np.unique(self._found.faults[fault])
+                first, shown = self._found.excerpts.get(fault) or (int(positions[0]), self._show(positions[0], fault))
+                yield fault, RowSet(positions, self.rows.total, (Excerpt(first, "", shown),))
+
+    def mentions(self, text: str) -> bool:
+        """Whether a few rows hold `text`, as pre-rendered ones hold the template's markers."""
+        if self.columns.kind == "unusable":
+            return False
+        if self.formatter and self.columns.kind == "formatted":
+            return any(text in said for said in self.formatter.first_texts(self.rows))
+        return any(text in said for said in self.content(np.array(self.rows.spread(4), dtype=np.int64)).values())
+
+    def content(self, positions: Positions) -> dict[int, str]:
+        """What these rows say."""
+        return {position: repr(row) for position, row in self.rows.each(self._read, positions)}
+
+    def gists(self, positions: Positions) -> dict[int, str]:
+        """Equal for rows that are duplicates, apart from what tokenizers and templates drop by design."""
+        return {position: self.inspector.gist(row) for position, row in self.rows.each(self._read, positions)}
+
+    @property
+    def header_may_be_a_row(self) -> bool:
+        """A CSV file without a header gives its first row as the names of the columns."""
+        info = self.rows.dataset.info if isinstance(self.rows, StoredRows) else None
+        return getattr(info, "builder_name", None) == "csv" or not all(map(is_plain_name, self.rows.columns))
+
+    @property
+    def renamed_text(self) -> str | None:
+        """The column of plain text, if `dataset_text_field` gave it another name."""
+        names = self.columns.names
+        return names[0] if self.columns.kind == "text" and len(names) == 1 and names != ("text",) else None
+
+    @property
+    def ending_in_a_question(self) -> Positions:
+        shapes = self._found.shapes
+        unanswered = (shape for shape in shapes.kinds() if isinstance(shape, Shape) and not shape.ends_in_answer)
+        return np.concatenate([NO_ROWS, *(shapes[shape] for shape in unanswered)])
+
+    def _show(self, position: int, fault: Fault) -> str:
+        row = self.rows.row(position, self._read)
+        if fault.kind in ("marker", "special"):
+            said = (text for message in self.inspector.messages(row) for text in texts(message.get("content")))
+            text = next(text for text in said if fault.what in text)
+            return clipped(text[max(text.index(fault.what) - 40, 0) :])
+        whole = clipped(row, 160)
+        if whole.endswith("...") and self.columns.kind == "conversation":
+            return self.inspector.message_with(fault, row) or whole
+        return whole
+
+
+def scan_rows(
+    rows: Rows,
+    inspector: Inspector,
+    formatter: Formatting | None = None,
+    ranks: Ranks = ALONE,
+    *,
+    render_every_row: bool = False,
+) -> RowScan:
+    """Collective. `render_every_row` is for when TRL has crashed although a row of each shape rendered."""
+    parts = ranks.divide(rows.identity, lambda part: _inspect(rows, inspector, part, ranks))
+    found = _Found(RowsByKey(part.faults for part in parts), RowsByKey(part.shapes for part in parts))
+    if inspector.template is not None:
+        _Renderer(rows, inspector, found).render_shapes(every_row=render_every_row)
+    read = inspector.columns_read(rows)
+    if formatter and inspector.columns.kind == "formatted":
+        read = formatter.columns_read(rows)
+        for column, positions in formatter.printed_nulls(rows, read):
+            name = f"`{column}`" if is_plain_name(column) else "a column"
+            found.faults.add(Fault("bad", f"{name} is null, and is formatted as the word None"), positions)
+    return RowScan(rows, inspector, formatter, read, found)
+
+
+def _inspect(rows: Rows, inspector: Inspector, part: Part, ranks: Ranks) -> _Found:
+    found, inspect, read = _Found(), inspector.inspect, inspector.columns_read(rows)
+
+    def record(verdict: tuple[set[Fault], Hashable], where: Positions | int) -> None:
+        for fault in verdict[0]:
+            found.faults.add(fault, where)
+        if verdict[1] is not None:
+            found.shapes.add(verdict[1], where)
+
+    if not rows.total or not read:
+        return found
+    if not isinstance(rows, StoredRows):
+        for position, row in rows.each(read):
+            record(inspect(row), position)
+        return found
+    verdicts: dict[int, tuple[set[Fault], Hashable]] = {}
+    for batch, positions in ranks.track(rows.batches(read, part=part), rows.total // part[1]):
+        suspect, hashes = sift(batch, inspector)
+        if suspect.any():
+            decoded = rows.decode(batch if suspect.all() else batch.take(np.flatnonzero(suspect)))
+            for position, row in zip(positions[suspect].tolist(), decoded, strict=True):
+                record(inspect(row), position)
+        for value in () if hashes is None else np.unique(hashes[~suspect]):
+            alike = np.flatnonzero((hashes == value) & ~suspect)
+            if value not in verdicts:
+                verdicts[value] = inspect(rows.decode(batch.slice(alike[0], 1))[0])
+            record(verdicts[value], positions[alike])
+    return found
+
+
+class _Renderer:
+    def __init__(self, rows: Rows, inspector: Inspector, found: _Found) -> None:
+        self._rows, self._inspector, self._found, self._read = rows, inspector, found, inspector.columns_read(rows)
+
+    def render_shapes(self, *, every_row: bool) -> None:
+        """Render a few rows of each shape. Where those disagree, the text matters too, so render them all."""
+        for shape in self._found.shapes.kinds():
+            members = self._found.shapes[shape]
+            count = min(len(members), 2 + RENDERED_SAMPLE * len(members) // self._rows.total)
+            chosen = members[np.linspace(0, len(members) - 1, count).astype(int)]
+            outcomes = [self._render(int(at), self._rows.row(at, self._read)) for at in chosen]
+            if every_row or any(outcome != outcomes[0] for outcome in outcomes):
+                self._render_each(members)
+                continue
+            for fault in outcomes[0]:
+                self._found.faults.add(fault, members)
+
+    def _render_each(self, positions: Positions) -> None:
+        for position, row in self._rows.each(self._read, positions):
+            for fault in self._render(position, row):
+                self._found.faults.add(fault, position)
+
+    def _render(self, position: int, row: Row) -> set[Fault]:
+        template, excerpts = self._inspector.template, self._found.excerpts
+        assert template is not None
+        faults = render_faults(template, self._inspector.messages(row), row, stored=isinstance(self._rows, StoredRows))
+        for fault, excerpt in faults.items():
+            excerpts[fault] = min(excerpts.get(fault, (position, excerpt)), (position, excerpt))
+        return set(faults)

@@ -1,0 +1,181 @@
+"""Every row of a dataset, in bounded Arrow batches that know the user's row numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tokguard.text import counted
+from tokguard.upstream import storage
+
+Positions = NDArray[np.int64]
+Row = dict[str, Any]
+
+BATCH_BYTES = 4 << 20
+BATCH_ROWS = 4096
+
+
+class StoredRows:
+    """A `datasets.Dataset`, read in the order of storage, which is many times faster than a shuffled one."""
+
+    def __init__(self, dataset: Any, kind: str = "") -> None:
+        self.dataset, self._kind = dataset, kind
+        self.total = len(dataset)
+        self.columns: list[str] = dataset.column_names
+        self.identity = storage.fingerprint(dataset)
+
+    def coverage(self, kind: str = "") -> str:
+        """`kind` is such as "packed"."""
+        rows = counted(self.total, f"{kind or self._kind} row".strip())
+        return rows if self.total == 1 else f"all {rows}"
+
+    def has(self, position: int) -> bool:
+        return 0 <= position < self.total
+
+    def spread(self, count: int) -> list[int]:
+        return spread(self.total, count)
+
+    def item(self, position: int) -> Any:
+        """The row as a collator receives it."""
+        return self.dataset[int(position)]
+
+    def row(self, position: int, columns: Sequence[str]) -> Row:
+        index = int(position if self._stored is None else self._stored[position])
+        return self.decode(self.dataset.data.fast_slice(index, 1).select(list(columns)))[0]
+
+    def decode(self, batch: Any) -> list[Row]:
+        columns = self.dataset.features.decode_batch(batch.to_pydict())
+        return [{name: values[at] for name, values in columns.items()} for at in range(batch.num_rows)]
+
+    def each(self, columns: Sequence[str], only: Positions | None = None) -> Iterator[tuple[int, Row]]:
+        for batch, positions in self.batches(columns, only=only):
+            yield from zip(positions.tolist(), self.decode(batch), strict=True)
+
+    def batches(
+        self, columns: Sequence[str], *, only: Positions | None = None, part: tuple[int, int] = (0, 1)
+    ) -> Iterator[tuple[Any, Positions]]:
+        """`part` is a rank and the number of ranks; each gets its share of the batches."""
+        positions = np.arange(self.total) if only is None else np.asarray(only, dtype=np.int64)
+        stored = positions if self._stored is None else self._stored[positions]
+        if np.any(stored[1:] < stored[:-1]):
+            order = _order(stored)
+            positions, stored = positions[order], stored[order]
+        end = 0
+        for number, batch in enumerate(_bounded(self.dataset.data.table.select(list(columns)))):
+            start, end = end, end + batch.num_rows
+            if number % part[1] != part[0]:
+                continue
+            first, last = np.searchsorted(stored, (start, end))
+            wanted = stored[first:last] - start
+            if len(wanted) == batch.num_rows and (wanted[1:] > wanted[:-1]).all():
+                yield batch, positions[first:last]
+                continue
+            for at in range(0, len(wanted), batch.num_rows):
+                chosen = wanted[at : at + batch.num_rows]
+                yield batch.take(chosen), positions[first + at : first + at + len(chosen)]
+
+    @cached_property
+    def _stored(self) -> Positions | None:
+        return storage.stored_positions(self.dataset)
+
+
+class HeldRows:
+    """Rows in memory, by position: a part of a stream, or of a dataset that computes its rows on access."""
+
+    identity = None
+
+    def __init__(self, rows: dict[int, Any], coverage: str = "") -> None:
+        """`coverage` says which they are, with `{rows}` for the noun."""
+        self.rows = rows
+        self.total = len(rows)
+        first: Any = next(iter(rows.values()), {})
+        self.columns: list[str] = list(first.keys()) if hasattr(first, "keys") else []
+        self._coverage = coverage
+
+    def coverage(self, kind: str = "") -> str:
+        return self._coverage.format(rows=f"{kind} rows".strip())
+
+    def has(self, position: int) -> bool:
+        return position in self.rows
+
+    def spread(self, count: int) -> list[int]:
+        positions = list(self.rows)
+        return [positions[index] for index in spread(self.total, count)]
+
+    def item(self, position: int) -> Any:
+        return self.rows[int(position)]
+
+    def row(self, position: int, columns: Sequence[str]) -> Row:
+        return {name: plain(self.rows[int(position)].get(name)) for name in columns}
+
+    def each(self, columns: Sequence[str], only: Iterable[int] | None = None) -> Iterator[tuple[int, Row]]:
+        for position in self.rows if only is None else only:
+            yield int(position), self.row(position, columns)
+
+    def batches(
+        self, columns: Sequence[str], *, only: Positions | None = None, part: tuple[int, int] = (0, 1)
+    ) -> Iterator[tuple[Any, Positions]]:
+        positions = np.array(list(self.rows) if only is None else only, dtype=np.int64)
+        if len(positions):
+            yield pa.RecordBatch.from_pylist([self.row(at, columns) for at in positions]), positions
+
+
+Rows = StoredRows | HeldRows
+
+
+def plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def in_a_batch_of_one(value: Any) -> bool:
+    """As a tokenizer returns one text with `return_tensors`."""
+    return isinstance(value, list) and len(value) == 1 and isinstance(value[0], list)
+
+
+def is_list(kind: Any) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_text(kind: Any) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def spread(total: int, count: int) -> list[int]:
+    return np.unique(np.linspace(0, total - 1, min(total, count)).round().astype(int)).tolist()
+
+
+def _order(stored: Positions) -> Positions:
+    """np.argsort, which for a shuffle without repeats needs no sorting."""
+    order = np.full(stored.max() + 1, -1)
+    order[stored] = np.arange(len(stored))
+    order = order[order >= 0]
+    return order if len(order) == len(stored) else np.argsort(stored)
+
+
+def _bounded(table: Any) -> Iterator[Any]:
+    """Batches that are neither so large that they take memory nor so small that they take time."""
+    small: list[Any] = []
+    for batch in table.to_batches(BATCH_ROWS):
+        # The exact size is slow to count, and a slice's buffers are those of the whole.
+        size = buffers if (buffers := batch.get_total_buffer_size()) <= BATCH_BYTES else batch.nbytes
+        if batch.num_rows < 64 and size < BATCH_BYTES // 64:
+            small.append(batch)
+            if len(small) < 64:
+                continue
+            batch = batch.slice(0, 0)
+        yield from _joined(small)
+        small = []
+        step = max(1, batch.num_rows * BATCH_BYTES // max(size, 1))
+        starts = range(0, batch.num_rows, step)
+        yield from [batch] if len(starts) == 1 else (batch.slice(start, step) for start in starts)
+    yield from _joined(small)
+
+
+def _joined(batches: list[Any]) -> list[Any]:
+    joined = pa.Table.from_batches(batches).combine_chunks().to_batches() if batches else []
+    return [batch for batch in joined if batch.num_rows]

@@ -1,0 +1,53 @@
+"""What stands between tokenized rows and the loss: truncation, dropping, packing and the collator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tokguard.evidence.rows.row_set import NO_ROWS
+from tokguard.evidence.rows.table import Positions, Row, Rows, plain
+from tokguard.evidence.sequences.collation import Collation, SeenBatch
+from tokguard.evidence.sequences.measure import Cut
+
+
+@dataclass(frozen=True, eq=False)
+class Preparation:
+    rows: Rows
+    """The rows to scan."""
+    collation: Collation
+    masks: tuple[str, ...] = ()
+    """The mask columns that are meant to apply."""
+    masking_asked_by: str | None = None
+    masks_lost: bool = False
+    max_length: int | None = None
+    cut: Cut = field(default_factory=Cut)
+    packed: bool = False
+    """The collator is given packed rows."""
+    pieces: bool = False
+    """The scanned rows are known to be pieces of a longer text."""
+    numbered: bool = True
+    """The positions of the scanned rows are the user's own."""
+    dropped: Positions = field(default_factory=lambda: NO_ROWS)
+    sees_dropped: bool = False
+    longest_before: int = 0
+    """The longest row that the host cut before the scan, if it tells."""
+    uncut: bool = False
+    """The scanned rows are as long as they were tokenized."""
+
+    def on(self, rows: Rows, **changes: Any) -> Preparation:
+        """The same for other rows that go to the collator as they are."""
+        return replace(self, rows=rows, collation=self.collation.on(rows), **changes)
+
+    def having_seen(self, batches: Sequence[SeenBatch]) -> Preparation | None:
+        """With the run's own calls of a watched collator. None if those were not made on these rows."""
+        rows, known = self.collation.rows, []
+        for call in batches:
+            if all(rows.has(at) and _same_ids(rows.item(at), row) for at, row in call.rows.items()):
+                known.append(call)
+        return replace(self, collation=self.collation.on(rows, seen=known)) if known else None
+
+
+def _same_ids(one: Any, other: Row) -> bool:
+    return isinstance(one, Mapping) and plain(one.get("input_ids")) == other.get("input_ids")

@@ -1,0 +1,357 @@
+"""The scan of tokenized rows: what reaches the loss, after truncation, packing and the real collator."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tokguard.evidence import Unavailable
+from tokguard.evidence.rows.fast_scan import lengths_of
+from tokguard.evidence.rows.ranks import ALONE, Part, Ranks
+from tokguard.evidence.rows.row_set import NO_ROWS, RowSet
+from tokguard.evidence.rows.scan import RowScan
+from tokguard.evidence.rows.table import HeldRows, Positions, Rows, in_a_batch_of_one
+from tokguard.evidence.sequences.batches import Collated
+from tokguard.evidence.sequences.collation import CollatorFailure
+from tokguard.evidence.sequences.excerpts import excerpt, unpadded
+from tokguard.evidence.sequences.measure import TOKEN_COLUMNS, Cut, Measures, measure, values_of
+from tokguard.evidence.sequences.preparation import Preparation
+from tokguard.evidence.sequences.special_ids import ABSENT, SpecialIds
+
+COLLATED_SAMPLE = 256
+OUT_OF_SIGHT = "the rows were prepared out of the guard's sight"
+# What a collator can cause or cure.
+_LABEL_MARKS = (
+    *("no-targets", "no-stop", "padding-trained", "double-bos", "double-eos", "no-bos"),
+    *("labels-uneven", "labels-differ", "labels-filled", "mask-ignored", "masked"),
+)
+
+
+def scan_sequences(
+    preparation: Preparation, special_ids: SpecialIds, raw: RowScan | None = None, ranks: Ranks = ALONE
+) -> SequenceScan:
+    """Collective."""
+    rows = preparation.rows
+
+    def scan(part: Part) -> Measures:
+        columns = _token_columns(rows)
+        batches = rows.batches(columns, part=part) if "input_ids" in columns else iter(())
+        return measure(ranks.track(batches, rows.total // part[1]), special_ids, preparation.cut, preparation.masks)
+
+    return SequenceScan(preparation, special_ids, raw, Measures.merged(ranks.divide(rows.identity, scan)))
+
+
+class SequenceScan:
+    def __init__(self, preparation: Preparation, special_ids: SpecialIds, raw: RowScan | None, own: Measures) -> None:
+        """`own` are the measures of the rows before the collator."""
+        self.rows, self.special_ids, self.preparation, self.raw = preparation.rows, special_ids, preparation, raw
+        self.collation, self._measures, self._columns = preparation.collation, own, _token_columns(self.rows)
+
+    @property
+    def keeps_batch_dimension(self) -> bool:
+        """Then only the collator's batches show the tokens."""
+        return "input_ids" in self.rows.columns and not self._columns
+
+    @cached_property
+    def measures(self) -> Measures:
+        """Of all rows; or of a sample, where it is the collator that tokenizes."""
+        return self._measures if "input_ids" in self._columns else self._sample or self._measures
+
+    @property
+    def sampled(self) -> bool:
+        return "input_ids" not in self._columns and len(self.collation.results) < self.rows.total
+
+    @property
+    def total(self) -> int:
+        return self.measures.sums["sequences"]
+
+    @property
+    def at_the_loss(self) -> Measures:
+        return self._sample or self._measures
+
+    @property
+    def longest(self) -> int:
+        return int(self.measures.per_sequence("length").max(initial=0))
+
+    @cached_property
+    def telling(self) -> list[int]:
+        """The shortest and the longest row, two between them, and some of each kind of suspect."""
+        rows, lengths = self._measures.per_sequence("row"), self._measures.per_sequence("length")
+        if self.preparation.packed or not len(rows):
+            return self.collation.rows.spread(4)
+        kept = ~np.isin(rows, self.preparation.dropped)
+        rows, lengths = rows[kept], lengths[kept]
+        extremes = [rows[lengths == pick(lengths)].min() for pick in (np.min, np.max)] if len(rows) else []
+        suspects = [at for name in _LABEL_MARKS for at in self._kept(self._measures.marks[name])[:2]]
+        ends = [rows.min(), rows.max()] if len(rows) else []
+        return list(dict.fromkeys(map(int, (*extremes, *ends, *suspects))))
+
+    @cached_property
+    def collated(self) -> list[Collated]:
+        return self.collation.run(self.telling)
+
+    @cached_property
+    def _sample(self) -> Measures | None:
+        """The same measures on collated rows, if the collator changes ids or labels. Then the rows cannot tell."""
+        # A watched collator was not tried on the suspects, so what it leaves alone says nothing about those.
+        if all(row.unchanged for row in self.collated) and not (self.collation.watched and self.collated):
+            return None
+        spread = np.array(self.collation.rows.spread(COLLATED_SAMPLE))
+        more = spread if self.preparation.packed else self._kept(spread)
+        rows = HeldRows({row.position: row.as_row() for row in self.collation.run([*self.telling, *more.tolist()])})
+        return Measures.merged([measure(rows.batches(rows.columns), self.special_ids, Cut(), ())])
+
+    def marked(self, name: str, show: str | None = None, *, without: Positions = NO_ROWS) -> RowSet:
+        """The rows that reach the loss with this mark, with the start or the end of the first one."""
+        if not self.collated and self.collation.failure and "labels" not in self._columns:
+            raise Unavailable("the collator makes the labels, and it fails")
+        if not self.collated and self.collation.watched:
+            return self.row_set(NO_ROWS)
+        without = np.union1d(without, self.preparation.dropped)
+        if not name.startswith("labels-"):  # Whatever a collator makes of such rows is only an effect.
+            without = np.union1d(without, self._measures.marks["labels-uneven"])
+        own = _except(self._measures.marks[name], without)
+        if self._sample is None or (self.preparation.packed and self.preparation.numbered):
+            return self.row_set(own, show)
+        sampled = np.array(sorted(self.collation.results))
+        found = _except(self._sample.marks[name], without)
+        # Beside a longer row, padding evens out labels of the wrong length.
+        confirmed = np.isin(found, own).all() and name == "labels-uneven"
+        if confirmed or np.array_equal(found, np.intersect1d(own, sampled)) or not len(found):
+            return self.row_set(own if len(found) else NO_ROWS, show)
+        note = ("measured on", f"{len(sampled):,} of {self.rows.total:,} rows, through {self.collation.name}")
+        chosen = self.row_set(found, show)
+        return RowSet(
+            found, len(sampled), chosen.excerpts, chosen.numbered, (note,) if len(sampled) < self.rows.total else ()
+        )
+
+    def row_set(self, positions: Positions, show: str | None = None) -> RowSet:
+        excerpts = tuple(excerpt(self.preparation, self.special_ids, int(at), show) for at in positions[:1] if show)
+        return RowSet(positions, self.total, excerpts, self.preparation.numbered)
+
+    def changed_by_collator(self, name: str) -> bool:
+        return self._sample is not None and len(_except(self._sample.marks[name], self._measures.marks[name])) > 0
+
+    @cached_property
+    def teaches_answers(self) -> bool:
+        """As opposed to plain documents."""
+        if self.is_chat or (self.raw and "completion" in self.raw.columns.names):
+            return True
+        return len(self._measures.marks["masked"]) * 2 > self.total
+
+    @cached_property
+    def in_pieces(self) -> bool:
+        """Whether the rows are blocks of one length, cut from a longer text wherever they happen to end."""
+        if self.preparation.pieces or (self.raw and self.raw.columns.kind != "tokens"):
+            return self.preparation.pieces
+        lengths, first, last = map(self.measures.per_sequence, ("length", "first", "last"))
+        full = lengths == self.longest
+        if full.sum() < max(2, min(0.9 * len(lengths), len(lengths) - 1)) or len(self._measures.marks["masked"]):
+            return False
+        # Whole rows from one pattern can have one length too, but they also start or end alike.
+        if _alike(last[full]) or (_alike(first[full]) and first[full][0] != self.special_ids.bos):
+            return False
+        return self.longest != self.preparation.max_length or not self.teaches_answers or not _alike(first[full])
+
+    @cached_property
+    def truncated(self) -> Positions:
+        """Rows that are cut by max_length, or that stop short at a length limit because they were cut before."""
+        if self.in_pieces:
+            return NO_ROWS
+        cut, measures = self.measures.marks["cut"], self.measures
+        if self.preparation.uncut and self.raw and self.raw.columns.kind != "tokens":
+            return cut
+        rows = measures.per_sequence("row")[measures.per_sequence("length") == self.longest]
+        usual_limit = _is_usual_limit(self.longest)
+        stopless = measures.marks["no-stop"]
+        # A shorter row without a stop token shows that the token is missing for another reason.
+        if self.longest == self.preparation.max_length or (usual_limit and not len(_except(stopless, rows))):
+            limited = np.isin(measures.per_sequence("row"), stopless) & (
+                measures.per_sequence("length") == self.longest
+            )
+            return np.sort(np.concatenate([_except(cut, rows), measures.per_sequence("row")[limited]]))
+        return cut
+
+    @property
+    def limit(self) -> int:
+        """The length at which the truncated rows end."""
+        limit = self.preparation.max_length
+        return limit if limit and (self.longest >= limit or not len(self.truncated)) else self.longest
+
+    @property
+    def dropped(self) -> RowSet:
+        if not self.preparation.sees_dropped:
+            raise Unavailable(OUT_OF_SIGHT)
+        return self.row_set(self.preparation.dropped, "ends")
+
+    @property
+    def truncated_with_targets(self) -> RowSet:
+        others = np.union1d(self.preparation.dropped, self.marked("no-targets").positions)
+        rows = _except(self.truncated, others) if self.preparation.numbered else self.truncated
+        return self.row_set(rows, "starts" if self.preparation.cut.keep_end else "ends")
+
+    @property
+    def without_stop(self) -> RowSet:
+        if not self.in_pieces:
+            excused = NO_ROWS if self.preparation.cut.keep_end else self.truncated
+            if (
+                self.raw
+                and self.preparation.numbered
+                and any(self.holds(i, as_target=True) for i in self.special_ids.stops)
+            ):
+                excused = np.union1d(excused, self.raw.ending_in_a_question)
+            return self.marked("no-stop", "ends", without=excused)
+        held = [stop for stop in self.special_ids.stops if self.holds(stop)]
+        if not held or any(self.holds(stop, as_target=True) for stop in held):
+            return self.row_set(NO_ROWS)
+        return self.marked("no-stop")
+
+    def ends_in_masked_stop(self, chosen: RowSet) -> bool:
+        ids, _ = unpadded(self.preparation, self.special_ids, int(chosen.positions[0]))
+        ending = [index for index in ids[-8:] if index not in self.special_ids.trailing]
+        return bool(ending) and ending[-1] in self.special_ids.stops
+
+    @property
+    def is_chat(self) -> bool:
+        conversations = self.raw is not None and self.raw.columns.kind == "conversation"
+        return conversations or any(self.holds(index) for index in self.special_ids.chat)
+
+    def spell(self, text: str) -> bool:
+        """Whether the first rows hold `text`, in however many tokens."""
+        rows = (ids.tolist() for _, ids in islice(self.each(), 4))
+        size = len(self.special_ids.tokenizer)
+        return any(text in self.special_ids.tokenizer.decode([i for i in ids if 0 <= i < size]) for ids in rows)
+
+    @property
+    def masks_anything(self) -> bool:
+        return len(self.at_the_loss.marks["masked"]) > 0 or (self.collation.watched and not self.collated)
+
+    @property
+    def collator_failure(self) -> CollatorFailure | None:
+        try:
+            _ = self.at_the_loss
+        except Unavailable:  # One batch can fail, and another come without labels.
+            if not self.collation.failure:
+                raise
+        if self.collation.failure is None:
+            return None
+        (positions, error), collator = self.collation.failure, self.collation.collator
+        starved = collator.needs_removed_columns([self.collation.rows.item(position) for position in positions])
+        numbered = self.preparation.numbered and not self.preparation.packed
+        return CollatorFailure(collator.name, positions if numbered else [], error, starved)
+
+    @property
+    def unmasked_by_collator(self) -> RowSet:
+        _ = self.at_the_loss
+        found = sorted(at for at, row in self.collation.results.items() if row.unmasked)
+        numbered = self.preparation.numbered and not self.preparation.packed
+        return RowSet(np.array(found, dtype=np.int64), len(self.collation.results), numbered=numbered)
+
+    def is_cut(self, chosen: RowSet) -> bool:
+        return bool(np.isin(chosen.positions[:1], self.measures.marks["cut"]).all())
+
+    def may_be_cut(self, chosen: RowSet) -> bool:
+        """Whether these rows reach the loss as if a length limit had ended them, wherever that was applied."""
+        own, final = (
+            part.per_sequence("length")[np.isin(part.per_sequence("row"), chosen.positions)]
+            for part in (self.measures, self.at_the_loss)
+        )
+        longest = final.max(initial=0)
+        at_a_limit = longest == self.preparation.max_length or _is_usual_limit(longest)
+        return bool((final == longest).all() and (at_a_limit or own.max(initial=0) > longest + 1))
+
+    def fills_the_limit(self, chosen: RowSet) -> bool:
+        """Whether any of these rows is as long as max_length."""
+        lengths = self.measures.per_sequence("length")[np.isin(self.measures.per_sequence("row"), chosen.positions)]
+        return bool(lengths.max(initial=0) >= (self.preparation.max_length or np.inf))
+
+    @cached_property
+    def unknown(self) -> RowSet:
+        special_ids = self.special_ids
+        if special_ids.unk in (ABSENT, special_ids.eos, special_ids.bos) or not self.holds(special_ids.unk):
+            return self.row_set(NO_ROWS)
+        rows = self.rows_with(lambda ids: ids == special_ids.unk, inner=special_ids.unk == special_ids.pad)
+        if self.raw and self.raw.columns.kind != "tokens" and self.preparation.numbered:
+            written = [at for at, text in self.raw.content(rows).items() if special_ids.name(special_ids.unk) in text]
+            rows = _except(rows, np.array(written))
+        elif not self.raw and special_ids.unk in special_ids.stops:
+            rows = NO_ROWS
+        return self.row_set(rows, "holds")
+
+    @cached_property
+    def collapsed(self) -> RowSet:
+        if self.raw is None or not self.preparation.numbered:
+            raise Unavailable(OUT_OF_SIGHT)
+        digests = self.measures.per_sequence("digest")
+        ordered = np.sort(digests)
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        suspects = self._kept(np.unique(self.measures.per_sequence("row")[np.isin(digests, repeated)]))
+        groups: dict[int, list[int]] = defaultdict(list)
+        for position, ids in self.each(suspects) if len(suspects) else ():
+            groups[hash(ids.tobytes())].append(position)
+        twins = list(groups.values())
+        for read in (self.raw.content, self.raw.gists):  # The first is the faster, and clears exact duplicates.
+            twins = [group for group in twins if len(group) > 1]
+            said = read(np.array([at for group in twins for at in group], dtype=np.int64)) if twins else {}
+            twins = [group for group in twins if len({said[at] for at in group}) > 1]
+        found = [at for group in twins for at in group]
+        return self.row_set(np.array(sorted(found), dtype=np.int64), "starts")
+
+    def holds(self, index: int, *, as_target: bool = False) -> bool:
+        """For added and special tokens only."""
+        return index in (self.at_the_loss.targets if as_target else self.measures.seen)
+
+    def each(self, only: Positions | None = None) -> Iterator[tuple[int, Any]]:
+        """Each row's ids, after truncation."""
+        for ids, ends, positions in self._flat(only):
+            for position, row in zip(positions.tolist(), np.split(ids, ends[:-1]), strict=True):
+                yield position, self.preparation.cut.applied_to(row)
+
+    def rows_with(self, test: Callable[[Any], Any], *, inner: bool = False) -> Positions:
+        """The rows that hold an id for which `test` is true. With `inner`, runs at either end do not count."""
+        found, cut = [NO_ROWS], self.preparation.cut
+        for ids, ends, positions in self._flat(None):
+            starts, hit = np.append(0, ends[:-1]), test(ids)
+            if cut.limit and cut.keep_end:
+                starts = np.maximum(starts, ends - cut.limit)
+            elif cut.limit:
+                ends = np.minimum(ends, starts + cut.limit)
+            if inner:
+                others = np.append(np.flatnonzero(~hit), len(ids))
+                starts, ends = others[np.searchsorted(others, starts)], others[np.searchsorted(others, ends) - 1]
+            first, after = np.searchsorted(np.flatnonzero(hit), (starts, ends))
+            found.append(positions[after > first])
+        return self._kept(np.sort(np.concatenate(found)))
+
+    def _flat(self, only: Positions | None) -> Iterator[tuple[Any, Any, Positions]]:
+        rows = self.rows
+        if "input_ids" not in self._columns:
+            rows = HeldRows({at: row.as_row() for at, row in self.collation.results.items()})
+        for batch, positions in rows.batches(["input_ids"], only=only):
+            yield values_of(batch.column(0)), np.cumsum(lengths_of(batch.column(0))), positions
+
+    def _kept(self, positions: Positions) -> Positions:
+        return _except(positions, self.preparation.dropped)
+
+
+def _token_columns(rows: Rows) -> list[str]:
+    first = rows.spread(1) if "input_ids" in rows.columns else []
+    nested = any(in_a_batch_of_one(rows.row(position, ["input_ids"])["input_ids"]) for position in first)
+    return [] if nested else [name for name in TOKEN_COLUMNS if name in rows.columns]
+
+
+def _is_usual_limit(length: int) -> bool:
+    return length >= 32 and (length % 8 == 0 or length % 50 == 0)
+
+
+def _except(positions: Positions, others: Positions) -> Positions:
+    return positions[~np.isin(positions, others)] if len(others) else positions
+
+
+def _alike(values: Any) -> bool:
+    return bool(np.unique(values, return_counts=True)[1].max() >= 0.9 * len(values))

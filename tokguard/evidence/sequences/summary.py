@@ -1,0 +1,27 @@
+"""What a run trains on, in one line."""
+
+from __future__ import annotations
+
+from tokguard.evidence.sequences.scan import SequenceScan
+from tokguard.evidence.sequences.special_ids import ABSENT
+from tokguard.text import percent
+
+
+def summarize(sequences: SequenceScan) -> str:
+    measures, total = sequences.at_the_loss, sequences.total
+    parts = [f"{_count(sequences.measures.sums['tokens'])} tokens"]
+    parts.append(f"{percent(measures.sums['trained'], measures.sums['tokens'])} trained on")
+    if sequences.in_pieces:
+        return ", ".join([*parts, f"in pieces of up to {sequences.longest:,}"])
+    parts.append(f"{percent(len(sequences.truncated), total)} of rows truncated")
+    stops = [(count, stop) for stop, count in measures.stops.items() if stop != ABSENT]
+    name = sequences.special_ids.name(max(stops)[1]) if len(stops) == 1 else "stop token"
+    parts.append(f"{percent(sum(count for count, _ in stops), measures.sums['sequences'])} end in a trained {name}")
+    return ", ".join(parts)
+
+
+def _count(number: int) -> str:
+    for size, letter in ((10**9, "B"), (10**6, "M")):
+        if number >= size:
+            return f"{number / size:.1f}{letter}"
+    return f"{number:,}"

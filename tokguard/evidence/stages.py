@@ -1,0 +1,50 @@
+"""Which facts the rules can have, and when. A rule takes one of these classes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tokguard.evidence import Unchecked
+from tokguard.evidence.checkpoint.comparison import BaseComparison
+from tokguard.evidence.checkpoint.damage import Damage
+from tokguard.evidence.checkpoint.folder import Embeddings, Resave, StopIds
+from tokguard.evidence.checkpoint.saved import AdapterStops, Reloaded, SavedForm, SaveFailure, WriteFailure
+from tokguard.evidence.handlers.fault import HandlerFault
+from tokguard.evidence.model.facts import EmbeddingSize, ModelFacts, RowsAndEmbedding
+from tokguard.evidence.model.untrained import FrozenLayer
+from tokguard.evidence.rows.data_file import DataFile
+from tokguard.evidence.rows.scan import RowScan
+from tokguard.evidence.sequences.collation import CollatorFailure
+from tokguard.evidence.sequences.dropped_rows import DroppedRows
+from tokguard.evidence.sequences.scan import SequenceScan
+from tokguard.evidence.tokenizer.flags import Flags, FlagsInRows, SpoiledFlags
+from tokguard.evidence.tokenizer.roundtrip import RoundTrip
+from tokguard.evidence.tokenizer.special_tokens import Pipeline, SpecialTokens
+
+BEHAVIOUR = (SpecialTokens, RoundTrip, Pipeline)
+"""Of a tokenizer, live or saved."""
+TOKENIZER = (Flags, *BEHAVIOUR)
+RAW_ROWS = (RowScan,)
+HANDLERS = (HandlerFault,)
+LOSS = (SequenceScan, RowsAndEmbedding)
+"""Of each dataset, and each lot of a stream. `at_the_loss` builds them."""
+MODEL = (ModelFacts,)
+"""Of the training set alone. `of_the_model` builds them."""
+SAVE = (Reloaded, SavedForm)
+FOLDER = (BaseComparison, Embeddings, StopIds)
+EVENTS = (
+    *(Unchecked, FlagsInRows, SpoiledFlags, DataFile, DroppedRows, CollatorFailure),
+    *(Damage, Resave, AdapterStops, SaveFailure, WriteFailure),
+)
+"""These are judged where they arise, and no stage lists their rules as skipped."""
+
+DATA = (*RAW_ROWS, *LOSS, *MODEL)
+ALL = (*TOKENIZER, *HANDLERS, *DATA, *SAVE, *FOLDER, *EVENTS)
+
+
+def at_the_loss(scan: SequenceScan, embedding: EmbeddingSize) -> list[object]:
+    return [scan, RowsAndEmbedding(scan, embedding)]
+
+
+def of_the_model(scan: SequenceScan, embedding: EmbeddingSize, frozen: Sequence[FrozenLayer] | str) -> list[object]:
+    return [ModelFacts(scan, embedding, frozen)]

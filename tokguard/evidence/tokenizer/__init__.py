@@ -1,0 +1,1 @@
+"""A tokenizer: its flags, special tokens, round trips and chat template."""

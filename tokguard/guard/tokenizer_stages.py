@@ -1,0 +1,35 @@
+"""When a run's tokenizer is checked: before its rows are tokenized where that is possible, and otherwise after."""
+
+from __future__ import annotations
+
+from tokguard.evidence.tokenizer.flags import Flags
+from tokguard.evidence.tokenizer.special_tokens import SpecialTokens
+from tokguard.evidence.tokenizer.template import Template
+from tokguard.guard.judge import rules_on, shielded
+from tokguard.guard.splits import Split
+from tokguard.guard.tokenizer_guard import TokenizerGuard
+from tokguard.isolation.traces import without_trace
+from tokguard.report import Report, merged
+
+
+def before_rows(tokenizer: TokenizerGuard, train: Split, template: Template) -> tuple[Report, bool]:
+    """The findings, and whether nothing is left for `after_rows`."""
+    raw = train.raw
+    if train.rows is None:  # What a watched stream holds is not known yet.
+        return tokenizer.repair_flags(), False
+    if raw is None or raw.columns.kind == "tokens":
+        return Report(), False
+    flags, rendered = tokenizer.repair_flags(), raw.columns.kind == "conversation"
+    with shielded(flags, "token-split"), without_trace(template.tokenizer):
+        rendered = rendered or bool(template.terminator and raw.mentions(template.terminator.text))
+    return merged([flags, tokenizer.check(causal=True, template=template if rendered else None)]), True
+
+
+def after_rows(tokenizer: TokenizerGuard, train: Split, template: Template, *, causal: bool) -> Report:
+    scan, report, rendered = train.sequences, Report(), False
+    with shielded(report, *rules_on(Flags, SpecialTokens)):
+        flags = tokenizer.judge_flags_after_data(lambda: (ids for _, ids in scan.each()) if scan else (), template)
+        with shielded(report, "token-split"), without_trace(template.tokenizer):
+            rendered = bool(scan and template.terminator and scan.spell(template.terminator.text))
+        return merged([flags, tokenizer.check(causal=causal, template=template if rendered else None), report])
+    return report

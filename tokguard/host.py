@@ -1,0 +1,34 @@
+"""How a run speaks to its user, and what its framework lets the guard see."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from rich.console import Console
+
+from tokguard.evidence.sequences.preparation import Preparation
+from tokguard.render import terminal
+from tokguard.report import Finding
+from tokguard.rules.fixes import Fix
+
+
+@dataclass(frozen=True)
+class Host:
+    """The defaults are those of a script that uses transformers or TRL. It must pickle, since taps hold it."""
+
+    words: Mapping[Fix, str] = field(default_factory=dict)
+    """The fixes that it words in its own settings."""
+    locate: Callable[[Finding], Finding] | None = None
+    """Puts a finding into the user's own files and row numbers."""
+    renumber: Callable[[str | None, int], int | None] | None = None
+    """The same for the row of an excerpt, given the dataset and the position. None where that is not known."""
+    console: Callable[[], Console] | None = terminal.console
+    """Without one, nothing is printed and nothing is stopped, so that one report holds every stage."""
+    prepared: Callable[[Preparation], Preparation] | None = None
+    """Adds what it knows of the rows in its dataloader."""
+    sees_every_save: bool = True
+    no_weights: str | None = None
+    """Why the model is not the real one."""
+    describes_model: bool = True
+    """Whether even the embedding's size and the stop ids are those of the real one."""

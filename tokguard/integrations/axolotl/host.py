@@ -1,0 +1,85 @@
+"""Findings in axolotl's terms: its YAML keys in the help, and the rows as the user's files number them."""
+
+from __future__ import annotations
+
+import io
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from rich.console import Console
+
+from tokguard.evidence.sequences.preparation import Preparation
+from tokguard.guard.ranks import launched_first
+from tokguard.host import Host
+from tokguard.render.terminal import console
+from tokguard.report import Finding
+from tokguard.rules import fixes
+from tokguard.upstream import axolotl
+
+Numbering = Callable[[int], tuple[str, int] | None]
+"""From a position among the scanned rows to the dataset and the row that it came from, if that is known."""
+
+_ANOTHER_PLUGIN = "check the collator, if another plugin supplies it"
+WORDS = {
+    fixes.REPAIR_FIRST: "leave `repair` on, and run `axolotl preprocess` again",
+    fixes.SET_TOKEN: "name a token that the model knows: `special_tokens: {{{role}: ...}}`",
+    fixes.ADD_TOKEN: "`tokens: [{token!r}]`",
+    fixes.ADD_TOKEN_AND_RESIZE: "`tokens: [{token!r}]`",
+    fixes.LOAD_AS_FILE: "set `tokenizer_type: PreTrainedTokenizerFast`",
+    fixes.NAME_TEXT_COLUMN: (
+        "rename a column, or name it with `field_messages:` (chat_template) or `field:` (completion)"
+    ),
+    fixes.OR_REMOVE_ROWS: ", or remove them",
+    fixes.RAISE_LIMIT: "raise `sequence_len:` to {length:,}",
+    fixes.RAISE_SOME_LIMIT: "raise `sequence_len:`",
+    fixes.CHECK_ROWS: "check the answers of these rows and `roles_to_train:`, or remove them",
+    fixes.OWN_COLLATOR: _ANOTHER_PLUGIN,
+    fixes.PADDING_COLLATOR: _ANOTHER_PLUGIN,
+    fixes.COLLATOR_THAT_KEEPS_STOP: _ANOTHER_PLUGIN,
+    fixes.UNMASK_STOP: 'set `eot_tokens: ["{stop}"]`, and leave `train_on_eos:` at `turn`',
+    fixes.APPEND_STOP: "end each answer with {stop}, in the template or in the rows",
+    fixes.TRAIN_EMBEDDINGS: "train the embeddings: `lora_modules_to_save: [{inputs}, {outputs}]`",
+    fixes.SET_EOS: "set `special_tokens: {{eos_token: {token!r}}}`",
+}
+
+
+def _terminal() -> Console:
+    """Findings quote rows, so they go around the log that axolotl keeps in the output folder."""
+    return console(file=axolotl.terminal() if launched_first() else io.StringIO())
+
+
+AXOLOTL = Host(WORDS, console=_terminal)
+"""For the user's own rows, whose numbers are right as they are."""
+
+
+class RowNumbers:
+    """Of rows that axolotl has merged, shuffled and filtered. A dataset that was not added has none."""
+
+    def __init__(self) -> None:
+        self._numberings: dict[str | None, Numbering] = {}
+
+    def add(self, where: str | None, numbering: Numbering) -> None:
+        self._numberings[where] = numbering
+
+    def renumber(self, where: str | None, position: int) -> int | None:
+        place = self._place(where, position)
+        return place[1] if place else None
+
+    def locate(self, finding: Finding) -> Finding:
+        by_dataset: dict[str, list[int]] = defaultdict(list)
+        for dataset, row in filter(None, (self._place(finding.where, position) for position in finding.rows)):
+            by_dataset[dataset].append(row)
+        if not by_dataset:
+            return replace(finding, rows=())
+        first, *others = by_dataset
+        more = [("also in", f"{name}: {', '.join(map(str, by_dataset[name][:8]))}") for name in others]
+        return replace(finding, rows=tuple(by_dataset[first]), details=(("rows of", first), *more, *finding.details))
+
+    def _place(self, where: str | None, position: int) -> tuple[str, int] | None:
+        return self._numberings[where](position) if where in self._numberings else None
+
+
+def in_the_loader(pieces: bool, preparation: Preparation) -> Preparation:
+    """`pieces` is for documents."""
+    return replace(preparation, pieces=pieces, numbered=False)

@@ -1,0 +1,94 @@
+"""One dataset of the plan: read, joined, and with the columns that the user named."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from tokguard.datafiles import Data, DataError, read_data
+from tokguard.evidence.rows.data_file import DataFile
+from tokguard.preflight.plan import CannotRun, Input, Plan
+from tokguard.tasks.sft_columns import TELLING_COLUMNS
+
+
+class PlannedRows:
+    def __init__(self, inputs: Sequence[Input], plan: Plan, scratch: Path) -> None:
+        wanted = [*plan.columns.values(), *filter(None, [plan.settings.get("dataset_text_field")])]
+        self.sources = sources = [source for entry in inputs for source in entry.sources]
+        self.name = ", ".join(sources) if len(sources) <= 3 else f"{sources[0]} and {len(sources) - 1:,} more"
+        if len(inputs) == 1 and inputs[0].split not in (None, "train"):
+            self.name += f" ({inputs[0].split})"
+        self._parts = [_read(entry, scratch, plan.limit, wanted) for entry in inputs]
+        self.dataset = self._joined([_kept(d.rows, e.columns) for d, e in zip(self._parts, inputs, strict=True)])
+        self.steps: list[str] = []
+        """The calls that give the user's own dataset these columns."""
+        if plan.columns and len(self.dataset):
+            self._choose(plan.columns)
+
+    @property
+    def files(self) -> list[DataFile]:
+        return [file for part in self._parts for file in part.files]
+
+    @property
+    def partial(self) -> bool:
+        return any(part.partial for part in self._parts)
+
+    @property
+    def coverage(self) -> str:
+        count = len(self.dataset)
+        if count == 1:
+            return f"the {'first' if self.partial else 'one'} row of {self.name}"
+        return f"{'the first' if self.partial else 'all'} {count:,} rows of {self.name}" if count else self.name
+
+    def locate(self, row: int) -> str:
+        for part in self._parts:
+            if row < len(part.rows):
+                return part.locate(row)
+            row -= len(part.rows)
+        raise IndexError("there is no such row")
+
+    def _joined(self, parts: list[Any]) -> Any:
+        try:
+            return parts[0] if len(parts) == 1 else datasets.concatenate_datasets(parts)
+        except ValueError:
+            cause = "a column has another type in each, so `trl sft` cannot join them"
+            raise CannotRun(f"{self.name}: {cause}; keep only the shared ones with `columns`") from None
+
+    def _choose(self, named: Mapping[str, str]) -> None:
+        """Give the named columns TRL's names, and remove those that TRL would prefer to them."""
+        columns = self.dataset.column_names
+        for role, name in named.items():
+            if name not in columns:
+                raise CannotRun(f"--{role}-column {name}: {self.name} has only the columns {', '.join(columns)}")
+        chosen = dict(named)
+        if "messages" in chosen and self._is_sharegpt(chosen["messages"]):
+            chosen = {"conversations": chosen["messages"]}
+        elif chosen.keys() & {"prompt", "completion"}:
+            chosen = {role: role for role in ("prompt", "completion") if role in columns} | chosen
+        preferred = {*TELLING_COLUMNS, "input_ids", *([] if "messages" in named else ["text"])}
+        if rivals := [name for name in columns if name in preferred and name not in chosen.values()]:
+            self.dataset = self.dataset.remove_columns(rivals)
+            self.steps.append(f".remove_columns({rivals!r})")
+        if renames := {name: role for role, name in chosen.items() if name != role}:
+            self.dataset = self.dataset.rename_columns(renames)
+            self.steps.append(f".rename_columns({renames!r})")
+
+    def _is_sharegpt(self, column: str) -> bool:
+        first = next(filter(None, self.dataset.select_columns([column])[:64][column]), None)
+        return isinstance(first, list) and isinstance(first[0], dict) and {"from", "value"} <= first[0].keys()
+
+
+def _read(entry: Input, scratch: Path, limit: int | None, wanted: Sequence[str]) -> Data:
+    try:
+        return read_data(entry.sources, scratch, limit=limit, split=entry.split, wanted=wanted, options=entry.options)
+    except DataError as error:
+        raise CannotRun(str(error)) from error
+
+
+def _kept(rows: Any, columns: Sequence[str] | None) -> Any:
+    if missing := [name for name in columns or () if name not in rows.column_names]:
+        raise CannotRun(f"`columns` names {missing[0]}, and the dataset has only {', '.join(rows.column_names)}")
+    return rows if columns is None else rows.select_columns(list(columns))

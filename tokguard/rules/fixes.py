@@ -1,0 +1,72 @@
+"""The pieces of advice that some host words in its own settings. All other advice is plain text in its rule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class Fix:
+    """`text` is a format string, and so is a host's wording of it. Fixes with the same name are the same."""
+
+    name: str
+    text: str = field(compare=False)
+    values: Mapping[str, object] = field(default_factory=dict, compare=False)
+
+    def of(self, **values: object) -> Fix:
+        return replace(self, values=values)
+
+
+Help = str | Fix | Sequence[str | Fix]
+
+
+def worded(help: Help, words: Mapping[Fix, str]) -> str:
+    parts = [help] if isinstance(help, str | Fix) else help
+    return "".join(
+        part if isinstance(part, str) else words.get(part, part.text).format(**part.values) for part in parts
+    )
+
+
+REPAIR_FIRST = Fix("repair-first", "call tokguard.fix_tokenizer(tokenizer) before the data is tokenized")
+SET_TOKEN = Fix(
+    "set-token", "set tokenizer.{role} to a token that the model knows (in a folder: {role} in tokenizer_config.json)"
+)
+ADD_TOKEN = Fix("add-token", "tokenizer.add_tokens([{token!r}], special_tokens=True)")
+ADD_TOKEN_AND_RESIZE = Fix(
+    "add-token-and-resize", f"{ADD_TOKEN.text}, then model.resize_token_embeddings(len(tokenizer))"
+)
+LOAD_AS_FILE = Fix("load-as-file", "load it with PreTrainedTokenizerFast.from_pretrained(...)")
+
+UNBATCH = Fix("unbatch", "remove batched=True")
+OR_LIFT = Fix("or-lift", ", or wrap the handler in tokguard.per_row(...)")
+OR_LOOP = Fix("or-loop", "; if it loops over the batch already, take {column!r} from that loop too")
+BATCH = Fix("batch", "pass batched=True")
+FILTER_FIRST = Fix("filter-first", "drop unwanted rows with dataset.filter(...) first")
+
+NAME_TEXT_COLUMN = Fix(
+    "name-text-column",
+    "name the column of text with dataset_text_field=..., rename a column, or pass a formatting_func",
+)
+NAME_ANSWERS = Fix("name-answers", 'name the answers with dataset.rename_column(..., "completion"), or remove `prompt`')
+REMOVE_PROMPT = Fix("remove-prompt", 'remove it with dataset.remove_columns("prompt"), so that `messages` is used')
+RENAME_TO_MESSAGES = Fix("rename-to-messages", 'rename it: dataset.rename_column("{column}", "messages")')
+SET_TEMPLATE = Fix("set-template", "set tokenizer.chat_template, or start from the model's instruct version")
+OR_REMOVE_ROWS = Fix("or-remove-rows", ", or remove them with dataset.filter(...)")
+
+RAISE_LIMIT = Fix("raise-limit", "raise max_length to {length:,}")
+RAISE_SOME_LIMIT = Fix("raise-some-limit", "raise the length limit")
+CHECK_ROWS = Fix("check-rows", "check the roles, the answers and the masks of these rows, or remove them")
+CHECK_MARKER = Fix("check-marker", "check that the marker which {collator} looks for is in these rows, as tokens")
+OWN_COLLATOR = Fix("own-collator", "remove data_collator=..., so that TRL's own collator pads by position")
+PADDING_COLLATOR = Fix(
+    "padding-collator", f"{OWN_COLLATOR.text} (in a plain Trainer, pass labels and use DataCollatorForSeq2Seq)"
+)
+COLLATOR_THAT_KEEPS_STOP = Fix("collator-that-keeps-stop", PADDING_COLLATOR.text)
+UNMASK_STOP = Fix("unmask-stop", "include {stop} in the mask; in a chat template, move it inside {{% generation %}}")
+APPEND_STOP = Fix("append-stop", "append {stop} to each row when you tokenize it")
+
+TRAIN_EMBEDDINGS = Fix(
+    "train-embeddings", 'train the embeddings: LoraConfig(modules_to_save=["{inputs}", "{outputs}"])'
+)
+SET_EOS = Fix("set-eos", "set tokenizer.eos_token = {token!r}, and add {index} to model.generation_config.eos_token_id")

@@ -1,0 +1,208 @@
+"""Rules about data files, and about what the rows hold before they are tokenized or by what becomes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tokguard.evidence.model.facts import RowsAndEmbedding
+from tokguard.evidence.rows.data_file import DataFile
+from tokguard.evidence.rows.scan import RowScan
+from tokguard.evidence.sequences.scan import SequenceScan
+from tokguard.report import Severity
+from tokguard.rules import fixes
+from tokguard.rules.declare import Problem, Scale, also, rule
+from tokguard.rules.fixes import Help
+
+
+@rule("dataset-empty")
+def dataset_empty(scan: RowScan) -> Iterator[Problem]:
+    """A dataset has no rows.
+
+    Usually a filter removed them all, or a split or a file pattern matched nothing.
+    """
+    if not scan.rows.total:
+        yield Problem("the dataset has no rows", help="check the filters, the split and the files that it comes from")
+
+
+@rule("bad-columns")
+def bad_columns(scan: RowScan) -> Iterator[Problem]:
+    """The columns are not ones that TRL can train on, or they contradict each other.
+
+    TRL takes `text`, `messages`, ShareGPT's `conversations`, `prompt` with `completion`, or `input_ids`.
+    Other columns are ignored.
+    """
+    columns = scan.columns
+    if not columns.flaw or not scan.rows.total:
+        return
+    name, other = (*columns.about, "", "")[:2]
+    flaws: dict[str, tuple[str, Help]] = {
+        "missing": (f"there is no `{name}`, `messages` or `prompt` and `completion` column", fixes.NAME_TEXT_COLUMN),
+        "absent": (f"there is no `{name}` column", fixes.NAME_TEXT_COLUMN),
+        "no-completion": (
+            "there is a `prompt` column but no `completion`",
+            fixes.REMOVE_PROMPT if "messages" in columns.about else fixes.NAME_ANSWERS,
+        ),
+        "mixed": (
+            f"`{name}` holds conversations and `{other}` does not, and TRL picks either one at random",
+            f"remove the column that is not to be trained on, or make `{other}` a list of messages too",
+        ),
+        "json-text": (
+            f"`{name}` holds JSON text, not lists of messages",
+            f'parse it: dataset.map(lambda row: {{"messages": json.loads(row["{name}"])}})',
+        ),
+        "keys": (
+            f"`{name}` does not hold messages in a form that TRL reads",
+            "store lists of {role, content} in `messages`, or lists of {from, value} in `conversations`",
+        ),
+        "misnamed": (
+            f"the conversations are in `{name}`, and TRL reads {{role, content}} only from `messages`",
+            fixes.RENAME_TO_MESSAGES.of(column=name),
+        ),
+        "no-template": (
+            "the rows are conversations, and the tokenizer has no chat template",
+            fixes.SET_TEMPLATE,
+        ),
+    }
+    message, advice = flaws[columns.flaw]
+    names = [("columns", ", ".join(scan.rows.columns) or "none")]
+    if scan.header_may_be_a_row:
+        hint = "if these are the cells of a row, give the file a header"
+        yield Problem(message, help=advice, details=[("header", hint)], excerpts=names)
+    else:
+        yield Problem(message, help=advice, details=names)
+
+
+@rule("unknown-role", Scale.SHARE_WARNING)
+def unknown_role(scan: RowScan) -> Iterator[Problem]:
+    """A message has a role that the chat template does not treat as meant.
+
+    With `gpt` or `Assistant` for `assistant`, a template drops the turn or writes a header that serving never sends.
+    TRL renames ShareGPT's keys, not its roles. A role that the template knows, or a role of your own that it writes
+    out, is no alarm.
+    """
+    for fault, rows in scan.having("role"):
+        yield Problem(fault.what, rows=rows, help=fault.fix, few_rows_prove=rows.are_all)
+
+
+@rule("bad-row")
+def bad_row(scan: RowScan) -> Iterator[Problem]:
+    """A row holds a null or a value of the wrong type, or the chat template refuses it.
+
+    One such row ends the run, or is trained on as the word None. Null content beside tool calls is normal.
+    Rows that kept a batch dimension from `return_tensors` count too, unless the collator or the model copes with it.
+    """
+    for fault, rows in scan.having("bad"):
+        yield Problem(fault.what, rows=rows, help=fault.fix or ["correct these rows", fixes.OR_REMOVE_ROWS])
+
+
+@also(bad_row)
+def kept_batch_dimension(data: RowsAndEmbedding) -> Iterator[Problem]:
+    if (rows := data.with_batch_dimension) and (fails := data.fails_on_batch_dimension) is not False:
+        yield Problem(
+            "rows keep a batch dimension, so batches have the shape (rows, 1, tokens)",
+            cause="the tokenizer was called on one text with return_tensors",
+            rows=rows,
+            help="tokenize without return_tensors, and leave it to the collator to make tensors",
+            at_most=Severity.ERROR if fails else Severity.WARNING,
+        )
+
+
+@rule("empty-content", Scale.SHARE_WARNING)
+def empty_content(scan: RowScan) -> Iterator[Problem]:
+    """A text or an answer is blank, or a conversation has no assistant turn.
+
+    Blank answers teach the model to stop at once. Blank content beside tool calls or reasoning is normal.
+    """
+    for fault, rows in scan.having("empty"):
+        yield Problem(fault.what, rows=rows, help=["fill these rows in", fixes.OR_REMOVE_ROWS])
+
+
+@rule("content-dropped", Scale.SHARE_WARNING)
+def content_dropped(scan: RowScan) -> Iterator[Problem]:
+    """The chat template drops or mangles a part of a message.
+
+    Text, content parts, tool calls with their arguments, and the reasoning of the last answer must all survive
+    rendering, or the model is trained on something other than the data. Trimming whitespace and dropping the
+    reasoning of earlier turns are by design.
+    """
+    for fault, rows in scan.having("dropped"):
+        yield Problem(fault.what, rows=rows, help=fault.fix, few_rows_prove=rows.are_all)
+
+
+@rule("special-token-in-text", Scale.WARNING)
+def special_token_in_text(scan: RowScan) -> Iterator[Problem]:
+    """A message's content holds a control token.
+
+    The tokenizer reads it as the real token, so the model sees a turn end or begin in the middle of a message.
+    Pre-rendered text holds such tokens by design. So do messages with reasoning, tool or image tags, tokens that you
+    added, and a spare special token that most rows use.
+    """
+    for fault, rows in scan.having("marker", "special"):
+        if fault.kind == "marker" or len(rows) < scan.rows.total / 2:
+            yield Problem(
+                f"messages hold the control token {fault.what}",
+                rows=rows,
+                help="remove it from the content; the chat template writes the control tokens itself",
+                few_rows_prove=fault.kind == "marker",
+            )
+
+
+@rule("unknown-tokens", Scale.SHARE)
+def unknown_tokens(sequences: SequenceScan) -> Iterator[Problem]:
+    """Text becomes the unknown token.
+
+    The vocabulary lacks these characters, so the model can neither read nor write them.
+    """
+    if rows := sequences.unknown:
+        yield Problem(
+            f"text becomes {sequences.special_ids.name(sequences.special_ids.unk)}",
+            rows=rows,
+            help="use a model whose tokenizer covers this text, or replace the characters that it lacks",
+        )
+
+
+@rule("rows-collapsed", Scale.SHARE)
+def rows_collapsed(sequences: SequenceScan) -> Iterator[Problem]:
+    """Distinct rows become one and the same sequence.
+
+    A formatter ignores its row, the template drops what differs, or `max_length` ends before it. Rows that are
+    duplicates to begin with, apart from spacing or letter case, are no alarm.
+    """
+    if rows := sequences.collapsed:
+        cause = None
+        advice: Help = "check that the chat template and the tokenizer keep what differs between these rows"
+        if sequences.is_cut(rows):
+            cause, advice = "what differs lies beyond max_length", fixes.RAISE_LIMIT.of(length=sequences.longest)
+        elif sequences.raw and sequences.raw.columns.kind == "formatted":
+            advice = "make formatting_func use the row's values; is the f of an f-string missing?"
+        yield Problem("distinct rows become the same tokens", cause=cause, rows=rows, help=advice)
+
+
+@rule("file-format", Scale.WARNING)
+def file_format(file: DataFile) -> Iterator[Problem]:
+    """A plain `load_dataset` call would refuse or misread a data file.
+
+    The command line puts up with other encodings, semicolons, titles and headers in another letter case, but the
+    trainer gets its rows from `datasets`, which does not. It also turns the text `NA` into a missing value, `007`
+    into 7 and dates into timestamps, without a word. tokguard calls the installed `load_dataset` and compares its
+    rows with those in the file.
+
+    A misread column that the trainer does not use is only a note, and so is a `.tsv` file that needs nothing but its
+    separator. Load the file with the call in the help, which was run on it (`Features`, `Value`, `List` and `Json`
+    come from `datasets`). Where no call reads it, the help says how to save it again.
+    """
+    if not file.causes:
+        return
+    if file.routine:
+        message = "load_dataset needs to be told that the cells are separated by tabs"
+    elif file.unused:
+        message = "load_dataset would misread a column that only a formatter would use"
+    else:
+        message = f"load_dataset would {'refuse' if file.refused else 'misread'} the data"
+    yield Problem(
+        message,
+        help=f"read it with {file.call}" if file.call else file.remedy,
+        cause="; ".join(file.causes),
+        details=[("first at", file.first)] if file.first else [],
+        at_most=Severity.NOTE if file.routine or file.unused else Severity.WARNING,
+    )

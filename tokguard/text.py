@@ -1,0 +1,47 @@
+"""Small pieces of wording."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_PLAIN_NAME = re.compile(r"[A-Za-z_]{1,40}[0-9]{0,4}|Unnamed: [0-9]+|__index_level_[0-9]__")
+
+
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {plural(noun, count)}"
+
+
+def clipped(value: object, width: int = 100) -> str:
+    text = value if isinstance(value, str) else repr(value)
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def percent(part: int, whole: int) -> str:
+    """Never rounds a few to 0% or nearly all to 100%."""
+    share = 100 * part / max(whole, 1)
+    if part in (0, whole) or 1 <= share <= 99:
+        return f"{share:.0f}%"
+    return "under 0.1%" if share < 0.1 else "over 99.9%" if share > 99.9 else f"{share:.1f}%"
+
+
+def is_plain_name(column: object) -> bool:
+    """Whether a column's name may go into a message. In a CSV file without a header, it is the text of a row."""
+    return isinstance(column, str) and _PLAIN_NAME.fullmatch(column) is not None
+
+
+def column_named(name: str) -> str:
+    return repr(name) if is_plain_name(name) else "another column"
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """The message for a mistyped name."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+    return f"unknown {kind} {name!r}; {hint}"
