@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_]{1,40}[0-9]{0,4}|Unnamed: [0-9]+|__index_level_[0-9]__")
 
@@ -20,6 +20,10 @@ def counted(count: int, noun: str) -> str:
 def clipped(value: object, width: int = 100) -> str:
     text = value if isinstance(value, str) else repr(value)
     return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def listed(names: Sequence[str], most: int = 24) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def percent(part: int, whole: int) -> str:

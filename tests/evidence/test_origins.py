@@ -80,3 +80,11 @@ def test_checking_a_hub_name_leaves_what_is_cached_usable_offline(outdated):
     assert done.returncode == 0, done.stderr
     offline = Path(snapshot_download(kit.GPT2, cache_dir="cache", local_files_only=True))
     assert (offline.name, (offline / "model.safetensors").exists()) == (commit, True)
+
+
+@kit.needs("transformers", (5, 0), "a record of the flags that a tokenizer was loaded with")
+@pytest.mark.parametrize(("own", "other"), [("", "checkpoint-1"), ("inner", "")])
+def test_a_flag_is_not_excused_by_a_folder_that_the_tokenizer_did_not_come_from(own, other):
+    folders.saved(f"model/{own}"), folders.saved(f"model/{other}", stripping())
+    tok = kit.set_flags(AutoTokenizer.from_pretrained("model", subfolder=own), "<|turn|>", rstrip=True)
+    assert folders.fixed(fix_tokenizer(tok)) == {"token-flags"}

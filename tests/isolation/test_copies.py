@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 import threading
 import time
 from collections import Counter
@@ -98,3 +99,21 @@ def test_a_copy_that_would_clean_up_after_the_original_is_not_made():
             pass
 
     assert not Copies(Cleaning()).possible
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_a_module_that_a_handler_imports_inside_is_not_touched_by_a_trial(imported, monkeypatch):
+    Path("tally.py").write_text("calls = []")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "tally", raising=False)
+    if imported:
+        importlib.import_module("tally")
+
+    def handler(row):
+        import tally
+
+        tally.calls.append(1)
+        return {"n": 1}
+
+    guarded_map(kit.dataset(kit.text_row, 4), handler)
+    assert len(sys.modules["tally"].calls) == 4

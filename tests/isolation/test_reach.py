@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers as hf
@@ -149,6 +150,17 @@ class ExtendedWithState(hf.DataCollatorForLanguageModeling):
         return super().torch_call(rows)
 
 
+class ReadsTheTrainer:
+    trainer = None
+
+    def __call__(self, rows):
+        return rows[: self.trainer.state.global_step]
+
+
+def adds_in_place(row, total):
+    np.add(total, 1, total)
+
+
 def builds_a_text(row):
     parts = []
     for key in ("q", "a"):
@@ -228,6 +240,8 @@ FREE = {
     "a subclass of one": with_tokenizer(lambda tok: Extended(tok, mlm=False)),
     "the default collator": lambda: hf.default_data_collator,
     "a dataclass that pads": lambda: Padding(3),
+    "a table of texts": lambda: holding(pd.DataFrame(ROWS), lambda table: table.text[0].replace("a", "b")),
+    "an option that is off": lambda: Padding(None),
     "numpy": lambda: lambda row: np.array(row["ids"], dtype=np.int64) + np.zeros(3),
     "a dataset over a list": lambda: Listed(ROWS),
     "one that tokenizes": with_tokenizer(lambda tok: Tokenizing(ROWS, tok)),
@@ -270,6 +284,13 @@ STATEFUL = {
     "the process": lambda: lambda row: os.getpid(),
     "the worker": lambda: lambda row: torch.utils.data.get_worker_info().id,
     "a log": lambda: logs,
+    "a cached iterator": lambda: holding(functools.cache(lambda: iter(ROWS)), lambda source: next(source())),
+    "a spool of files": lambda: holding(Path("a"), lambda path: path.replace("done")),
+    "objects in an array": lambda: holding(np.array([Counting()]), lambda cells: cells[0](1)),
+    "objects in a table": lambda: holding(pd.DataFrame({"a": [iter(ROWS)]}), lambda table: next(table.a[0])),
+    "an array as the place of a result": lambda: functools.partial(adds_in_place, total=np.zeros(1)),
+    "a method of all lists": lambda: functools.partial(list.pop, [1]),
+    "an attribute that is yet to be set": lambda: ReadsTheTrainer(),
     "a pipe": reads_a_pipe,
     "a model": with_tokenizer(lambda tok: holding(kit.model_for(tok), lambda model: model.config)),
     "a tokenizer that it extends": with_tokenizer(lambda tok: lambda row: tok.add_tokens(row["words"])),

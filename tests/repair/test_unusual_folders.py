@@ -131,3 +131,19 @@ def test_a_second_repair_waits_for_the_first_and_not_for_one_that_was_killed():
     }
     assert not kit.alarms(check_checkpoint(folder))
     assert not list(folder.glob(".*"))
+
+
+def test_a_tokenizer_that_the_weights_have_no_rows_for_is_not_restored():
+    tok = folders.small()
+    kit.model_for(tok).save_pretrained("model"), folders.saved("model")
+    tok.add_tokens(["<new>"], special_tokens=True)
+    save_tokenizer(tok, "adapter")
+    assert "base-drift" in kit.alarms(fix_checkpoint("model", base="adapter"))
+    assert "<new>" not in AutoTokenizer.from_pretrained("model").get_vocab()
+
+
+def test_half_a_repair_that_would_set_the_loaders_apart_is_not_made():
+    tok = folders.small()
+    tok.add_special_tokens({"eos_token": "<new>"})
+    save_tokenizer(tok, "model"), folders.saved("model")
+    assert kit.alarms(fix_checkpoint("model")) == kit.alarms(check_checkpoint("model")) == {"reload-mismatch"}

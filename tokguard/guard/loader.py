@@ -9,6 +9,8 @@ from tokguard.evidence.sequences.collation import Collator
 from tokguard.guard.splits import Split
 from tokguard.guard.taps import untapped
 from tokguard.host import Host
+from tokguard.isolation.code import is_own
+from tokguard.report import Report
 from tokguard.tasks.task import Task
 from tokguard.upstream import loaders
 
@@ -25,9 +27,16 @@ def split_of(name: str | None, loader: Any, args: Any, task: Task, host: Host) -
     if inner is None or not loaders.collates_rows(inner):
         split.cannot_be_read(OPAQUE if inner is None else _OWN_BATCHES)
         return split
-    (dataset, _), collator = loaders.dataset_of(inner), Collator(untapped(inner.collate_fn))
+    own_batches = any(isinstance(each, list | tuple) or is_own(type(each)) for each in loaders.samplers_of(inner))
+    (dataset, _), collator = loaders.dataset_of(inner), Collator(untapped(inner.collate_fn), own_batches=own_batches)
     if (rows := split.read_ahead(dataset)) is not None:
         preparation = task.preparation(rows, args, collator, name is None)
         split.prepared(host.prepared(preparation) if host.prepared else preparation)
-    split.wait_for_batches("the collator", collator.state)
+    split.collated_by(collator)
     return split
+
+
+def unseen_steps(loader: Any) -> Report:
+    """The guard sees a batch as the collator returns it."""
+    own = [kind.__name__ for kind in loaders.iterators_around(loader) if is_own(kind)]
+    return Report(summary=[f"not seen: what {name}.__iter__ does to a batch after the collator" for name in own[:1]])

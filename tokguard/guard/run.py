@@ -18,7 +18,7 @@ from tokguard.evidence.sequences.scan import OUT_OF_SIGHT, SequenceScan, scan_se
 from tokguard.evidence.sequences.special_ids import SpecialIds
 from tokguard.evidence.tokenizer.template import Template
 from tokguard.guard.judge import Judge, rules_on, shielded, skip
-from tokguard.guard.loader import OPAQUE, split_of
+from tokguard.guard.loader import OPAQUE, split_of, unseen_steps
 from tokguard.guard.prepared_rows import LossSetting, judge_prepared
 from tokguard.guard.ranks import current_ranks
 from tokguard.guard.raw_rows import RawSetting, behind_crash, judge_raw
@@ -184,6 +184,7 @@ class Guard:
         if task.preparation and self._tokenizer:
             with shielded(also, *rules_on(SequenceScan)):
                 split = split_of(None, loader, args, task, self.judge.host)
+                also = unseen_steps(loader)
         if task.preparation and not self.judge.host.sees_every_save:
             also = merged([also, skip(OUT_OF_SIGHT, *stages.RAW_ROWS, *stages.HANDLERS)])
         self.after_data(Stage([split], task, args.should_save, also=[also]), model)
@@ -302,7 +303,7 @@ class Guard:
         if train is None:
             return report
         # With `dispatch_batches`, only the first rank reads rows.
-        self._rows_judged = any(ranks.gather(train.sequences is not None))
+        self._rows_judged = any(ranks.gather(train.sequences is not None and train.sequences.shows_labels))
         if self._rows_judged:
             return report
         if not report.ok or (train.raw and train.raw.columns.kind == "images"):

@@ -10,6 +10,7 @@ from tokguard.evidence import Unchecked
 from tokguard.evidence.rows.first_rows import MustBeWatched, read_ahead
 from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.rows.table import Rows
+from tokguard.evidence.sequences.collation import Collator
 from tokguard.evidence.sequences.preparation import Preparation
 from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.report import Report
@@ -33,6 +34,7 @@ class Split:
     sequences: SequenceScan | None = None
     watched_because: str | None = None
     """Why the verdict has to wait for the first real batch."""
+    collator_state: str | None = None
     unread: Unchecked | None = None
     """Why there is no preparation."""
     few: bool = False
@@ -62,6 +64,10 @@ class Split:
 
     def cannot_be_read(self, why: Unchecked) -> None:
         self.unread = why
+
+    def collated_by(self, collator: Collator) -> None:
+        self.collator_state = collator.state
+        self.wait_for_batches("the collator", collator.state)
 
     def wait_for_batches(self, what: str, state: str | None) -> None:
         if state and not self.watched_because:

@@ -216,6 +216,14 @@ class CollatorTap(Ours):
     def wrapped(self) -> Iterable[object]:
         return [self._function]
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`."""
+        return type(self._function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (CollatorTap,), vars(self)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_function" not in vars(self):  # As while it is unpickled.
             raise AttributeError(name)

@@ -73,9 +73,10 @@ class Watch:
         self._begin()
         dataset, shares = loaders.dataset_of(loader)
         self._split, self._args, self._task = split, args, task
-        self._collator = Collator(untapped(loader.collate_fn))
+        self._collator = Collator(untapped(loader.collate_fn), watched_because=split.collator_state)
         self._stream, self._one_of_several = storage.is_stream(dataset), shares or current_ranks().size > 1
-        self._counts_rows = self._stream and self._raw_setting is None and not sft.is_sft(args) and not shares
+        as_given = not sft.is_sft(args) or sft.skips_preparation(args)
+        self._counts_rows = self._stream and self._raw_setting is None and as_given and not shares
         known = split.preparation
         self._places = known.collation.places if known and not known.packed else None
         self._numbered = self._stream or known is None or (known.numbered and not known.packed)

@@ -9,8 +9,9 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +60,12 @@ class Bytecode:
     imports: set[str] = field(default_factory=set)
     texts: set[str] = field(default_factory=set)
     """String constants, among them the names of keyword arguments."""
-    assigns: str | None = None
-    """A global, a variable of an enclosing function or an attribute that it sets."""
+    assigns: set[str] = field(default_factory=set)
+    """The globals, variables of an enclosing function and attributes that it sets."""
+    dereferences: set[str] = field(default_factory=set)
+    """The names that it takes an attribute of."""
+    discards_result: bool = False
+    """It calls something for its effect alone."""
     writes_items: bool = False
     """It has `x[i] = ...`, `del x[i]` or `x += ...`."""
 
@@ -74,6 +79,10 @@ def read_bytecode(code: types.CodeType) -> Bytecode:
             items = constant if isinstance(constant, tuple | frozenset) else [constant]
             found.texts.update(item for item in items if isinstance(item, str))
         outer = set(code.co_freevars) & set(part.co_freevars)
+        for before, step in pairwise(dis.get_instructions(part)):
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(before.argval, str):
+                found.dereferences.add(before.argval)
+            found.discards_result |= step.opname == "POP_TOP" and before.opname.startswith("CALL")
         for step in dis.get_instructions(part):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 found.globals.add(step.argval)
@@ -82,10 +91,17 @@ def read_bytecode(code: types.CodeType) -> Bytecode:
             elif step.opname in _LASTING_WRITES or (
                 step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in outer
             ):
-                found.assigns = step.argval
+                found.assigns.add(step.argval)
             elif step.opname.startswith(_ITEM_WRITES) or (step.opname == "BINARY_OP" and step.argrepr.endswith("=")):
                 found.writes_items = True
     return found
+
+
+def assigned_by(holders: Iterable[object]) -> set[str]:
+    """The names that the user's methods of these objects set, once they are built."""
+    kinds = [kind for holder in holders for kind in type(holder).__mro__ if is_own(kind)]
+    methods = [member for kind in kinds for name, member in vars(kind).items() if not name.startswith("__")]
+    return {name for method in methods if inspect.isfunction(method) for name in read_bytecode(method.__code__).assigns}
 
 
 def innermost(handler: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import importlib.util
 import inspect
 import io
 import logging
@@ -23,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from tokguard.isolation import libraries
-from tokguard.isolation.code import is_own, module_of, package_of, read_bytecode
+from tokguard.isolation.code import is_library, is_own, module_of, package_of, read_bytecode
 from tokguard.isolation.traces import without_trace
 from tokguard.upstream.mapping import is_tokenizer
 
@@ -149,6 +150,8 @@ class _Pickler(pickle.Pickler):
             shell: Any = (function.__code__, function.__globals__, function.__name__, function.__closure__)
             return _function, shell, (attributes, []), None, None, _fill_function
         code = read_bytecode(function.__code__)
+        if any(map(_is_own_module, code.imports)):
+            raise pickle.PicklingError("a copy would import the original of one of the user's modules")
         self.words |= code.names | code.texts
         held = [_contents(cell).get("cell_contents") for cell in _cells(function)]
         spaces, named = [function.__globals__], []
@@ -169,6 +172,14 @@ class _Pickler(pickle.Pickler):
         # A copy that is cleaned up could take the original's file with it.
         if not known or large or hasattr(type(value), "__del__"):
             raise pickle.PicklingError(f"a {type(value).__name__} has no copy")
+
+
+def _is_own_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    if package in sys.modules:
+        return is_own(sys.modules[package])
+    spec = importlib.util.find_spec(package) if package else None
+    return spec is None or not is_library(spec.origin or "")
 
 
 def _class(kind: type) -> Any:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from tokguard.isolation.code import module_of, package_of
 
 HOSTS = frozenset(["transformers", "trl", "datasets", "tuning", "axolotl"])
@@ -35,6 +37,10 @@ _EFFECTS = re.compile(
     """,
     re.VERBOSE,
 )
+PATH_EFFECTS = frozenset(
+    ["replace", "move", "move_into", "copy_into", "chmod", "lchmod", "symlink_to", "hardlink_to", "link_to"]
+)
+"""Only where a Path is in reach, since texts are replaced all the time."""
 _DATA_CLASSES = ("ndarray", "Tensor", "DataFrame", "Series")
 _TORCH_DATASETS = ("Subset", "ConcatDataset", "ChainDataset", "StackDataset", "TensorDataset")
 _BARE_BASES = ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")
@@ -54,6 +60,13 @@ def only_computes(value: Any) -> bool:
 def is_array(value: object) -> bool:
     kind = type(value)
     return kind.__name__ in _DATA_CLASSES and package_of(kind) in _COMPUTING
+
+
+def objects_in(array: Any) -> list[object]:
+    """The cells of an array or a table that are Python objects."""
+    if type(array).__name__ == "DataFrame":
+        return [cell for _, column in array.items() for cell in objects_in(column)]
+    return np.ravel(array).tolist() if str(array.dtype) == "object" else []
 
 
 def passes_rows_on(kind: type) -> bool:

@@ -59,16 +59,25 @@ class Reach:
         self._holders: list[dict[str, Any]] = []
         """The attributes of the user's objects and classes, and of modules, that no code has named yet."""
         self._values = 0
+        self._unset: set[str] = set()
+        self._has_paths = False
         self.state: str | None = None
         """Why the roots were not shown to be free of state."""
         self.holds_iterator = False
         try:
             self._walk([("", root) for root in roots])
             self._require_no_writes()
+            if later := self._unset & self._code.dereferences:
+                raise _State(f"`{min(later)}` is yet to be set")
         except _State as found:
             self.state = str(found)
         except Exception as error:  # Looking at an object can run its code, and another thread can change it.
             self.state = f"looking at it raises {type(error).__name__}"
+
+    @property
+    def names(self) -> set[str]:
+        """The globals, attributes and closures that the user's code reads."""
+        return self._code.names | self._code.dereferences
 
     def run_ahead(self) -> AbstractContextManager[None]:
         return without_trace(*self._tokenizers)
@@ -94,8 +103,13 @@ class Reach:
                     yield name, value
 
     def _bind(self, name: str, value: Any) -> None:
+        self._has_paths |= isinstance(value, os.PathLike) or (
+            isinstance(value, type | types.ModuleType) and package_of(value) == "pathlib"
+        )
         if isinstance(value, str | os.PathLike):
             self._code.texts.add(str(value))
+        elif name and value is None:
+            self._unset.add(name)
         elif name and type(value) is list and not value:
             raise _State(f"`{name}` is an empty list that something may fill")
         elif name:
@@ -105,8 +119,10 @@ class Reach:
         kind = type(value)
         if kind in _CONTAINERS:
             return self._contents(value)
-        if isinstance(value, types.FunctionType) and is_own(value):
+        if kind is types.FunctionType and is_own(value):
             return self._function(value)
+        if issubclass(kind, Ours):
+            return [("", part) for part in value.wrapped()]
         if callable(value) and (parts := _parts_of_callable(value)) is not None:
             return parts
         if isinstance(value, property | functools.cached_property | staticmethod | classmethod):
@@ -126,9 +142,9 @@ class Reach:
         if is_tokenizer(value) or (package_of(kind), kind.__name__) == ("tokenizers", "Tokenizer"):
             self._tokenizers.append(value)
             return ()
-        if isinstance(value, Ours):
-            return [("", part) for part in value.wrapped()]
-        if libraries.is_array(value) or isinstance(value, Enum | np.generic | np.dtype | types.MemberDescriptorType):
+        if libraries.is_array(value):
+            return self._contents(libraries.objects_in(value))
+        if isinstance(value, Enum | np.generic | np.dtype | types.MemberDescriptorType):
             return ()
         if kind.__name__ == "BatchEncoding" and isinstance(value, UserDict):
             return [("", value.data)]
@@ -148,13 +164,14 @@ class Reach:
     def _function(self, function: types.FunctionType) -> Iterator[Bound]:
         code = read_bytecode(function.__code__)
         if code.assigns:
-            raise _State(f"`{function.__name__}` sets `{code.assigns}`")
+            raise _State(f"`{function.__name__}` sets `{min(code.assigns)}`")
         if effect := libraries.effect_among(code.names):
             raise _State(f"`{function.__name__}` uses `{effect}`")
         self._bindings.functions.append(function)
         self._code.names |= code.names
         self._code.globals |= code.globals
         self._code.texts |= code.texts
+        self._code.dereferences |= code.dereferences
         closure = dict(closure_of(function))
         undefined = code.globals - function.__globals__.keys() - vars(builtins).keys()
         undefined |= (code.imports - sys.modules.keys()) | (set(function.__code__.co_freevars) - closure.keys())
@@ -214,10 +231,14 @@ class Reach:
                     level.append(item)
                 elif type(item).__name__ == "BatchEncoding" and not is_own(type(item)):
                     level.append(item.data)
-                elif not libraries.is_array(item):
+                elif libraries.is_array(item):
+                    level.append(libraries.objects_in(item))
+                else:
                     yield "", item
 
     def _require_no_writes(self) -> None:
+        if self._has_paths and (moving := self._code.names & libraries.PATH_EFFECTS):
+            raise _State(f"it may `{min(moving)}` a file")
         if {"open", "read_text", "read_bytes"} & self._code.names:
             for text in self._code.texts:
                 if _WRITING_MODE.fullmatch(text):
@@ -247,7 +268,16 @@ def _parts_of_callable(value: Any) -> list[Bound] | None:
         if libraries.effect_among([value.__name__]):
             raise _State(f"it uses `{value.__name__}`")
         return [("", owner)]
-    return [("", value.__wrapped__)] if isinstance(value, functools._lru_cache_wrapper) else None
+    if (
+        isinstance(value, types.MethodDescriptorType | types.WrapperDescriptorType)
+        and value.__objclass__ in _CONTAINERS
+    ):
+        raise _State(f"it holds the method `{value.__name__}` of {value.__objclass__.__name__}")
+    if not isinstance(value, functools._lru_cache_wrapper):
+        return None
+    if isinstance(value.__wrapped__, types.FunctionType) and not is_own(value.__wrapped__):
+        return [("", value.__wrapped__)]
+    raise _State(f"`{value.__wrapped__.__name__}` keeps its results")
 
 
 def _parts_of_descriptor(value: Any) -> list[Bound]:

@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import Any
 
 from tokguard.isolation import libraries
-from tokguard.isolation.code import is_own, read_bytecode
+from tokguard.isolation.code import Bytecode, is_own, read_bytecode
 from tokguard.upstream.mapping import is_tokenizer
 
 FRESH, HOLDS_SHARED, SHARED = range(3)
@@ -47,10 +47,13 @@ class Bindings:
     objects: set[str] = field(default_factory=set)
     """The user's objects, classes and modules. Their attributes are bound by name, like globals."""
     tokenizers: set[str] = field(default_factory=set)
+    modules: set[str] = field(default_factory=set)
     code: dict[types.CodeType, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def add(self, name: str, value: Any) -> None:
         function = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+        if isinstance(value, types.ModuleType):
+            self.modules.add(name)
         if is_tokenizer(value):
             self.tokenizers.add(name)
         elif _can_change(value):
@@ -64,8 +67,7 @@ class Bindings:
 def changed_data(bindings: Bindings) -> str | None:
     """What speaks against all of the data staying as it is."""
     compiled = [read_bytecode(function.__code__) for function in bindings.functions]
-    writes = any(c.writes_items or any(map(_changes, c.names)) or {"inplace", "out"} & c.texts for c in compiled)
-    if not bindings.data or not writes:
+    if not bindings.data or not any(map(_may_write, compiled)):
         return None
     trees: dict[_Function, set[str]] = {}
     for function in bindings.functions:
@@ -89,9 +91,18 @@ class _Flow:
                 self._follow(tree, names)
         for tree in self._trees:
             for node in ast.walk(tree):
-                if any(self._level(target) == SHARED for target in _changed_by(node)):
+                if any(self._level(target) == SHARED for target in (*_changed_by(node), *self._handed_over(node))):
                     return f"`{getattr(tree, 'name', 'lambda')}` may change data that it keeps"
         return None
+
+    def _handed_over(self, node: ast.AST) -> list[ast.expr]:
+        """The arguments of a library's call whose result is not used, as in `np.add(total, 1, total)`."""
+        if not isinstance(node, ast.Expr) or not isinstance(node.value, ast.Call):
+            return []
+        name, owner = _last_name(node.value.func), _last_name(getattr(node.value.func, "value", None))
+        method = _changes(name) and owner not in self._bindings.modules
+        followed = method or any(name in names for names in self._trees.values())
+        return [] if followed else node.value.args
 
     def _follow(self, tree: _Function, names: set[str]) -> None:
         # One function of a stream is given what another yields.
@@ -161,6 +172,11 @@ class _Flow:
             return FRESH
         given = self._worst([call.func, *call.args, *call.keywords])
         return min(given, HOLDS_SHARED) if name in _COPYING else _inside(given)
+
+
+def _may_write(code: Bytecode) -> bool:
+    by_name = any(map(_changes, code.names)) or bool({"inplace", "out"} & code.texts)
+    return code.writes_items or code.discards_result or by_name
 
 
 def _changed_by(node: ast.AST) -> Iterator[ast.expr]:

@@ -12,6 +12,7 @@ from tokguard.datafiles import Data, DataError, read_data
 from tokguard.evidence.rows.data_file import DataFile
 from tokguard.preflight.plan import CannotRun, Input, Plan
 from tokguard.tasks.sft_columns import TELLING_COLUMNS
+from tokguard.text import listed
 
 
 class PlannedRows:
@@ -62,7 +63,7 @@ class PlannedRows:
         columns = self.dataset.column_names
         for role, name in named.items():
             if name not in columns:
-                raise CannotRun(f"--{role}-column {name}: {self.name} has only the columns {', '.join(columns)}")
+                raise CannotRun(f"--{role}-column {name}: {self.name} has only the columns {listed(columns)}")
         chosen = dict(named)
         if "messages" in chosen and self._is_sharegpt(chosen["messages"]):
             chosen = {"conversations": chosen["messages"]}
@@ -90,5 +91,5 @@ def _read(entry: Input, scratch: Path, limit: int | None, wanted: Sequence[str])
 
 def _kept(rows: Any, columns: Sequence[str] | None) -> Any:
     if missing := [name for name in columns or () if name not in rows.column_names]:
-        raise CannotRun(f"`columns` names {missing[0]}, and the dataset has only {', '.join(rows.column_names)}")
+        raise CannotRun(f"`columns` names {missing[0]}, and the dataset has only {listed(rows.column_names)}")
     return rows if columns is None else rows.select_columns(list(columns))

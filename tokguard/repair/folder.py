@@ -8,7 +8,7 @@ from contextlib import suppress
 from tokguard.evidence import Unavailable
 from tokguard.evidence.checkpoint.comparison import BaseComparison
 from tokguard.evidence.checkpoint.damage import checked_files
-from tokguard.evidence.checkpoint.folder import Checkpoint, StopIds
+from tokguard.evidence.checkpoint.folder import Checkpoint, Embeddings, StopIds
 from tokguard.evidence.checkpoint.saved import Expected
 from tokguard.evidence.checkpoint.seal import Seal
 from tokguard.evidence.folder.files import ADAPTER, MODEL, SEAL, SETTINGS, TOKENIZER, Edits, Files, Unreadable
@@ -94,12 +94,13 @@ class FolderRepair:
             if files.edits == tried.edits:
                 continue
             candidate, tried = now.with_files(files.edited(sealing)), files
-            if candidate.tokenizer is None or not (self._force or self._keeps_added_tokens(candidate)):
+            if candidate.tokenizer is None or not (self._force or self._fits(candidate)):
                 continue
             if not (left := candidate.against_seal.mismatches):
                 self.result = candidate
                 return
-            if not sealing and len(left) < len(self.result.against_seal.mismatches):
+            closer = not sealing and len(left) < len(self.result.against_seal.mismatches)
+            if closer and (_loaders_differ(now) or not _loaders_differ(candidate)):
                 self.result = candidate
 
     def _restorations(self, seal: Seal, base: Checkpoint | None) -> Iterator[Files]:
@@ -111,6 +112,9 @@ class FolderRepair:
             return
         yield next(search.toward(files, seal, self.result.tokenizer))
         yield _with_tokenizer_of(self.result.files, base.files)
+
+    def _fits(self, candidate: Checkpoint) -> bool:
+        return self._keeps_added_tokens(candidate) and _without_a_row(candidate) <= _without_a_row(self.result)
 
     def _keeps_added_tokens(self, candidate: Checkpoint) -> bool:
         """Tokens that were added on top of the seal may have been trained."""
@@ -132,10 +136,10 @@ class FolderRepair:
 
     def _follow_the_file(self) -> None:
         now = self.result
-        if not Pipeline(now.tokenizer, now.rust).differences:
+        if not _loaders_differ(now):
             return
         candidate = now.edited(edits.with_keys(now.files, SETTINGS, as_generic(now.tokenizer)))
-        if candidate.tokenizer is not None and not Pipeline(candidate.tokenizer, candidate.rust).differences:
+        if candidate.tokenizer is not None and not _loaders_differ(candidate):
             self.result = candidate
             self.change_ids.append("pipeline-mismatch")
 
@@ -158,6 +162,18 @@ class FolderRepair:
                 self.result = now.edited(edits.with_stop_ids(now.files, [*stops.configured, *missing], stops.defaults))
         except (Unavailable, Unreadable):
             return
+
+
+def _loaders_differ(checkpoint: Checkpoint) -> bool:
+    return bool(Pipeline(checkpoint.tokenizer, checkpoint.rust).differences)
+
+
+def _without_a_row(checkpoint: Checkpoint) -> set[str]:
+    embeddings = Embeddings(checkpoint)
+    try:
+        return {token for _, token in embeddings.tokens_without_a_row} - embeddings.unused_tokens
+    except Unavailable:
+        return set()
 
 
 def _with_template_of(files: Files, source: Files) -> Files:

@@ -12,6 +12,7 @@ from tokguard.report import Severity
 from tokguard.rules import fixes
 from tokguard.rules.declare import Problem, Scale, also, rule
 from tokguard.rules.fixes import Help
+from tokguard.text import listed
 
 
 @rule("dataset-empty")
@@ -64,7 +65,7 @@ def bad_columns(scan: RowScan) -> Iterator[Problem]:
         ),
     }
     message, advice = flaws[columns.flaw]
-    names = [("columns", ", ".join(scan.rows.columns) or "none")]
+    names = [("columns", listed(scan.rows.columns) or "none")]
     if scan.header_may_be_a_row:
         hint = "if these are the cells of a row, give the file a header"
         yield Problem(message, help=advice, details=[("header", hint)], excerpts=names)

@@ -38,6 +38,21 @@ def collates_rows(loader: Any) -> bool:
     return loader.batch_sampler is not None
 
 
+def samplers_of(loader: Any) -> list[Any]:
+    """What chooses the rows of a batch, from the outside in."""
+    found = [loader.batch_sampler]
+    for _ in range(_WRAPPERS_DEEP):
+        found.append(getattr(found[-1], "batch_sampler", getattr(found[-1], "sampler", None)))
+    return [sampler for sampler in found if sampler is not None]
+
+
+def iterators_around(loader: Any) -> list[type]:
+    """The classes whose `__iter__` a batch passes on its way from the collator to the trainer."""
+    return [
+        kind for holder in (loader, inner_loader(loader)) for kind in type(holder).__mro__ if "__iter__" in vars(kind)
+    ]
+
+
 def fetched_indices(caller: FrameType | None) -> list[int] | None:
     """The rows of a map-style dataset that the loader is collating, given the frame that called the collator."""
     indices = caller.f_locals.get("possibly_batched_index") if caller else None

@@ -114,6 +114,11 @@ def real_collator(trainer: Any) -> Callable[..., Any]:
     return trainer._get_collator_with_removed_columns(trainer.data_collator)
 
 
+def sampler_method(trainer: Any) -> Any:
+    """The function that chooses the order of the training rows."""
+    return type(trainer)._get_train_sampler
+
+
 def bare_collator(collator: Any) -> Any:
     """The collator without that step."""
     return collator.data_collator if type(collator).__name__ == "RemoveColumnsCollator" else collator

@@ -126,7 +126,8 @@ def test_a_pretraining_stream_raises_no_alarm(packing):
     stream = {"datasets": None, "pretraining_dataset": [{"path": "corpus", "type": "pretrain"}]}
     report = succeeding("train", **stream, **PACKING if packing else {"sample_packing": False}).report
     assert not kit.alarms(report)
-    assert "rows of a stream" in report.checked[0]
+    assert report.complete
+    assert ("rows that the run read" if packing else "rows of a stream") in report.checked[0]
     assert_sealed(*SAVES)
 
 
@@ -144,7 +145,8 @@ def test_under_mistral_common_the_raw_rows_are_checked_and_the_rest_is_listed_as
     shutil.copy(package / "data/tokenizer.model.v1", "model")
     run = succeeding("train", datasets=chats(), tokenizer_use_mistral_common=True)
     assert "mistral-common" in dict(run.report.skipped)["stop-not-trained"]
-    assert "no problems in all 24 rows of rows.jsonl" in run.output
+    assert "in all 24 rows of rows.jsonl" in run.output
+    assert (run.report.complete, kit.alarms(run.report)) == (False, {"unchecked"})
 
 
 def test_a_broken_line_gets_its_number():

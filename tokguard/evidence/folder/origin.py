@@ -132,6 +132,7 @@ def _own_among(root: Path | None, name: str, tokenizer: Any) -> Origin | None:
     A folder that has all of the tokenizer's flags calls for no repair. Any other must be shown to be its own.
     """
     live, at_load, differing = flags_of(added_tokens(tokenizer).values()), added_tokens_at_load(tokenizer), []
+    harmless: Origin | None = None
     for path in _places(root) if root else ():
         with suppress(Unreadable):
             if not (files := Files(path)).tokenizer_files:
@@ -139,12 +140,15 @@ def _own_among(root: Path | None, name: str, tokenizer: Any) -> Origin | None:
             stored = stored_flags(files)
             if not stored.keys() <= live.keys():
                 continue
+            origin, loaded = Origin(path, name, tokenizer), flags_of((at_load or {}).values())
             if not (extra := gained({token: live[token] for token in stored}, stored)):
-                return Origin(path, name, tokenizer)
-            if at_load is None or not gained(flags_of(at_load.values()), stored):
-                differing.append((sum(map(len, extra.values())), Origin(path, name, tokenizer)))
+                if not gained({token: stored[token] for token in stored.keys() & loaded.keys()}, loaded):
+                    return origin
+                harmless = harmless or origin  # It was loaded without a flag that this folder has.
+            elif not gained(loaded, stored):
+                differing.append((sum(map(len, extra.values())), origin))
     nearest_first = (origin for _, origin in sorted(differing, key=lambda entry: entry[0]))
-    return next((origin for origin in nearest_first if _is_vocabulary_of(tokenizer, origin.tokenizer)), None)
+    return next((origin for origin in nearest_first if _is_vocabulary_of(tokenizer, origin.tokenizer)), harmless)
 
 
 def _places(root: Path) -> Iterator[Path]:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from tokguard.evidence.rows.table import HeldRows, Rows, StoredRows, spread
+from tokguard.isolation.deadline import TooSlow, at_most
 from tokguard.isolation.reach import Reach
 from tokguard.report import GuardError
 from tokguard.upstream import sft, storage
 
 HEAD_ROWS = 1000
+MOST_SECONDS = 10
+"""A stream may follow a file that never ends, or keep one row in a million."""
 
 
 class MustBeWatched(Exception):
@@ -32,8 +36,10 @@ def read_ahead(dataset: Any, *, on_request: bool = False, count: int = HEAD_ROWS
     if reach.state and not on_request:
         raise MustBeWatched(reach.state)
     try:
-        with reach.run_ahead():
+        with reach.run_ahead(), nullcontext() if on_request else at_most(MOST_SECONDS):
             return _first_rows(dataset, count) if storage.is_stream(dataset) else _sample(dataset, count)
+    except TooSlow:
+        raise MustBeWatched(f"reading ahead takes more than {MOST_SECONDS} s") from None
     except GuardError:  # A guarded handler inside it has found a fault.
         raise
     except Exception as error:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from typing import Any
 
 from tokguard.evidence import Unavailable
 from tokguard.evidence.rows.table import Positions, Row, Rows
 from tokguard.evidence.sequences.batches import Asked, Batch, Collated
-from tokguard.isolation.code import outcome
+from tokguard.isolation.code import assigned_by, outcome
 from tokguard.isolation.reach import Reach
 from tokguard.upstream import sft
 
@@ -18,10 +19,21 @@ from tokguard.upstream import sft
 class Collator:
     """A trainer's collator. `on_request` is for a user who has asked to see rows, whatever their code then does."""
 
-    def __init__(self, function: Callable[[list[Any]], Any], *, on_request: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[[list[Any]], Any],
+        *,
+        on_request: bool = False,
+        watched_because: str | None = None,
+        callbacks: Sequence[object] = (),
+        own_batches: bool = False,
+    ) -> None:
+        """With `own_batches`, the user's code chooses which rows meet, and the collator may count on that."""
         self.function, self._bare = function, sft.bare_collator(function)
-        self._reach = Reach(function)
-        self.state = None if on_request else self._reach.state
+        self._reach, self.own_batches = Reach(function), own_batches
+        changed = sorted(assigned_by(callbacks) & self._reach.names)
+        state = watched_because or self._reach.state or (f"a callback sets `{changed[0]}`" if changed else None)
+        self.state = None if on_request else state
         """Why only the run itself may call it."""
 
     @property
@@ -106,12 +118,26 @@ class Collation:
         given = [{position: self.rows.item(position) for position in group} for group in groups]
         outcomes = self.collator.tried_on([list(rows.values()) for rows in given])
         for rows, (batch, error) in zip(given, outcomes, strict=True):
+            if error is not None and self._collates_as_the_run_would(rows):
+                continue
             if error is not None:
                 self.failure = self.failure or (list(rows), error)
             elif missing := self._note(rows, batch):
                 if len(rows) == 1:
                     raise Unavailable("the collator makes several rows out of one")
                 self._collate([[position] for position in missing])
+
+    def _collates_as_the_run_would(self, rows: Mapping[int, Any]) -> bool:
+        """A collator may count on a full batch, or on rows that a sampler has matched. Notes the results if so."""
+        groups = [{at: row} for at, row in rows.items()] if self.collator.own_batches else [dict(rows)]
+        full = [list(islice(cycle(group.items()), self.batch_size)) for group in groups]
+        outcomes = self.collator.tried_on([[copy.deepcopy(row) for _, row in batch] for batch in full])
+        if any(error is not None for _, error in outcomes):
+            return False
+        for group, (batch, _) in zip(groups, outcomes, strict=True):
+            if self._note(group, batch):
+                raise Unavailable("the collator takes only whole batches, and changes their rows")
+        return True
 
     def _note(self, rows: Mapping[int, Any], returned: Any) -> list[int]:
         """Returns the rows that the batch does not show."""

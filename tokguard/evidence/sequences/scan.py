@@ -75,6 +75,15 @@ class SequenceScan:
         return self._sample or self._measures
 
     @property
+    def shows_labels(self) -> bool:
+        """Not where the collator's batches are of a shape that the guard cannot read."""
+        try:
+            _ = self.at_the_loss
+        except Unavailable:
+            return False
+        return True
+
+    @property
     def longest(self) -> int:
         return int(self.measures.per_sequence("length").max(initial=0))
 

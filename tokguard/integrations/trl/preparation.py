@@ -160,7 +160,7 @@ class TrlPreparation:
             # A preparation of the user's own may have changed or moved any row.
             row_for_row = sft.skips_preparation(args) or entry.final is entry.given
             split.prepared(inferred(rows, args, entry.packing, collator), row_for_row=row_for_row)
-        split.wait_for_batches("the collator", collator.state)
+        split.collated_by(collator)
 
     def _prepare_in_two_steps(self, entry: _Entry, prepare: Prepare, setting: RawSetting) -> bool:
         """False if this TRL fails on the two steps, and no row is to blame."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -18,10 +17,11 @@ from tokguard.guard.run import Guard, Stage
 from tokguard.integrations.callback import TokGuardCallback
 from tokguard.integrations.saves import verified_push, verified_save
 from tokguard.integrations.trl.preparation import TrlPreparation
+from tokguard.isolation.code import is_own
 from tokguard.render.preview import Preview, preview_rows
 from tokguard.report import GuardError, Report
 from tokguard.tasks.sft import SFT
-from tokguard.upstream import sft
+from tokguard.upstream import sft, storage
 
 if TYPE_CHECKING:
     _Trainer: TypeAlias = SFTTrainer
@@ -74,8 +74,9 @@ class GuardMixin(_Trainer):
         ).show()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        if not all(map(operator.is_, self._guarded_parts(), self._guard_checked)):
-            self._guard.forget_rows()
+        with self._guard.hook():
+            if list(map(id, self._guarded_parts())) != list(map(id, self._guard_checked)):
+                self._guard.forget_rows()
         with self._explaining_crashes():
             return super().train(*args, **kwargs)
 
@@ -148,10 +149,14 @@ class GuardMixin(_Trainer):
 
     def _guarded_parts(self) -> tuple[Any, ...]:
         """If one of these is replaced between construction and training, the run is checked again."""
-        return self.train_dataset, self.data_collator, self.processing_class, self.model
+        transform = storage.transform(self.train_dataset) if storage.is_arrow(self.train_dataset) else None
+        settings = getattr(self.data_collator, "__dict__", {}).values()
+        return self.train_dataset, transform, self.data_collator, *settings, self.processing_class, self.model
 
     def _check_prepared(self, train: Any, evaluation: Any) -> None:
-        splits, report = self._guard_preparation.splits(train, evaluation, self.args, Collator(sft.real_collator(self)))
+        own_batches = is_own(sft.sampler_method(self))
+        collator = Collator(sft.real_collator(self), callbacks=self.callback_handler.callbacks, own_batches=own_batches)
+        splits, report = self._guard_preparation.splits(train, evaluation, self.args, collator)
         template = sft.training_template(self)
         self._guard.after_data(Stage(splits, SFT, self.args.should_save, template, [report]), self.model)
 

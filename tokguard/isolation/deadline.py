@@ -1,0 +1,36 @@
+"""A time limit on code that is free of state, and so can be broken off anywhere."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from tokguard.isolation.code import is_library
+
+
+class TooSlow(BaseException):
+    """Not an Exception, so that the user's code does not catch it."""
+
+
+@contextmanager
+def at_most(seconds: float) -> Iterator[None]:
+    """Raises TooSlow in the user's own code or between the steps of a stream, never inside another library's work."""
+    if sys.getprofile() is not None:  # The user's profiler keeps its place.
+        yield
+        return
+    end = time.monotonic() + seconds
+
+    def on_call(frame: FrameType, event: str, argument: object) -> None:
+        if time.monotonic() > end and event in ("call", "c_call"):
+            file = frame.f_code.co_filename
+            if not is_library(file) or file.endswith("iterable_dataset.py"):
+                raise TooSlow
+
+    sys.setprofile(on_call)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
