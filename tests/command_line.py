@@ -53,3 +53,8 @@ def model():
     kit.model_for(folders.small()).config.to_json_file(folder / "config.json")
     folders.edit(folder, "generation_config.json", eos_token_id=folders.DONE)
     return folder
+
+
+def drop_the_template(folder):
+    """Bare prompts are for a model without one."""
+    (folder / "chat_template.jinja").unlink()

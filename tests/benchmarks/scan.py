@@ -1,5 +1,6 @@
 """Every rule on prepared rows, against the least that reading them can cost."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -8,12 +9,15 @@ from datasets import Dataset
 from trl import SFTConfig
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
+from tokguard import GuardConfig
 from tokguard.evidence.rows.table import StoredRows
 from tokguard.evidence.sequences.collation import Collator
 from tokguard.evidence.sequences.scan import scan_sequences
-from tokguard.evidence.sequences.special_ids import SpecialIds
+from tokguard.evidence.sequences.served import Served
 from tokguard.evidence.sequences.summary import summarize
+from tokguard.evidence.tokenizer.special_ids import SpecialIds
 from tokguard.evidence.tokenizer.template import Template
+from tokguard.evidence.turns.reader import TurnReader
 from tokguard.guard.judge import Judge
 from tokguard.tasks.sft import inferred
 
@@ -25,13 +29,18 @@ SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int
 
 
 def prepared(corpus, size, tok, masked):
+    """Random words in the frame of one round of a conversation."""
+    text = tok.apply_chat_template(kit.dialogue("QQ", "AA"), tokenize=False)
+    opening, header, ending = (tok.encode(part, add_special_tokens=False) for part in re.split("QQ|AA", text))
     path, random = corpus.folder / f"prepared-{size}-{masked}.arrow", np.random.default_rng(0)
     with pa.ipc.new_stream(path, SCHEMA) as file:
         for start in range(0, size, 1000):
             lengths = random.integers(172, 288, min(1000, size - start))
             offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
             ids = random.integers(300, len(tok), offsets[-1]).astype(np.int32)
-            ids[offsets[1:] - 1] = tok.eos_token_id
+            for starts, run in ((offsets[:-1], opening), (offsets[:-1] + 90 - len(header), header)):
+                ids[starts[:, None] + np.arange(len(run))] = run
+            ids[offsets[1:, None] + np.arange(-len(ending), 0)] = ending
             labels = ids.astype(np.int64)
             labels[np.arange(len(ids)) - np.repeat(offsets[:-1], lengths) < 90 * masked] = -100
             file.write(pa.record_batch([pa.ListArray.from_arrays(offsets, values) for values in (ids, labels)], SCHEMA))
@@ -60,14 +69,16 @@ def heap(work):
 def prepared_rows(corpus):
     """the scan of prepared rows, against one numpy pass (max) over the same buffers"""
     tok = corpus.tokenizer()
-    special_ids, args = SpecialIds(Template(tok)), SFTConfig(**kit.QUICK, max_length=None)
+    reader, args = TurnReader(SpecialIds(Template(tok))), SFTConfig(**kit.QUICK, max_length=None)
+
+    judge = Judge(GuardConfig(ignore=["tokenizer-mismatch"]))  # Random ids are no tokenizer's.
 
     def scan(rows):
         preparation = inferred(
             StoredRows(rows), args, False, Collator(DataCollatorForLanguageModeling(tok.pad_token_id))
         )
-        sequences = scan_sequences(preparation, special_ids)
-        assert Judge()(sequences).findings == []
+        sequences = scan_sequences(preparation, reader)
+        assert judge(sequences, Served(sequences)).findings == []
         assert sequences.total == len(rows)
         summarize(sequences)
 

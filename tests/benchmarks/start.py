@@ -63,7 +63,7 @@ def whole_guard(corpus):
     for kind in KINDS:
         cold = cold_preparation(corpus, kind)
         cost = guard_cost(corpus.rows(kind), corpus.tokenizer)
-        show(f"{corpus.size:,} rows of {kind}", 100 * cost / cold, "%", f"{cost:.2f} s against {cold:.1f} s", most=2)
+        show(f"{corpus.size:,} rows of {kind}", 100 * cost / cold, "%", f"{cost:.2f} s against {cold:.1f} s", most=1)
 
 
 def each_step(corpus):

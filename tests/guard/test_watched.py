@@ -202,8 +202,9 @@ class TestAShare:
         assert kit.finding(report(), "empty-content").severity == "warning"
 
     def test_blocks_of_a_longer_text_are_no_alarm_down_to_the_last_one(self):
-        rng, tok = random.Random(3), small()
-        blocks = [[rng.randrange(10, 200) for _ in range(20 if i < 100 else 7)] for i in range(101)]
+        tok = small()
+        ids = tok.encode((kit.ROOT / "LICENSE").read_text())[:2007]
+        blocks = [ids[start : start + 20] for start in range(0, len(ids), 20)]
         rows = drawing(lambda i: {"input_ids": blocks[i], "labels": blocks[i]}, 101)
         trainer, report = plain(tok, rows, max_steps=51)
         trainer.train()

@@ -17,6 +17,11 @@ FIX_FIRST = "call tokguard.fix_tokenizer(tokenizer) before the data is tokenized
 OWN_COLLATOR = "remove data_collator=..., so that TRL's own collator pads by position"
 OR_SEQ2SEQ = f"{OWN_COLLATOR} (in a plain Trainer, pass labels and use DataCollatorForSeq2Seq)"
 ANOTHER_PLUGIN = "check the collator, if another plugin supplies it"
+OR_SAVE_THEIRS = "or set tokenizer.chat_template to the format of the rows"
+CHAT_TEMPLATE = (
+    "use `type: chat_template`; or save the format of these rows as the template, with `chat_template:`",
+    "pass conversations with --dataset_conversation_field; or save this format with --chat_template",
+)
 SAME = None
 # Our words, axolotl's and fms-hf-tuning's.
 ADVICE = {
@@ -70,6 +75,30 @@ ADVICE = {
         "raise max_length to 1,200",
         "raise `sequence_len:` to 1,200",
         "raise --max_seq_length to 1,200",
+    ),
+    "LOWER_LIMIT": ("set max_length to 1,200", "set `sequence_len:` to 1,200", "set --max_seq_length to 1,200"),
+    "USE_MESSAGES": (
+        f"pass the prompts and answers as lists of messages; {OR_SAVE_THEIRS}, or to None if it is served without one",
+        *CHAT_TEMPLATE,
+    ),
+    "APPLY_TEMPLATE": (
+        f"render the rows with tokenizer.apply_chat_template, or pass `messages`; {OR_SAVE_THEIRS}",
+        *CHAT_TEMPLATE,
+    ),
+    "ONE_TEMPLATE": (
+        "set tokenizer.chat_template to the template that the trainer uses",
+        "set `chat_template:` once, for the whole run, and not on a dataset",
+        SAME,
+    ),
+    "WITHOUT_BOS": (
+        "tokenize the rendered text with add_special_tokens=False, or pass `messages`",
+        "use `type: chat_template`",
+        SAME,
+    ),
+    "MASK_RESULTS": (
+        "mask tool results like questions; with `messages`, assistant_only_loss=True does",
+        "take `tool` out of `roles_to_train:`",
+        SAME,
     ),
     "RAISE_SOME_LIMIT": ("raise the length limit", "raise `sequence_len:`", "raise --max_seq_length"),
     "CHECK_ROWS": (

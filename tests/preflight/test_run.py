@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from command_line import drop_the_template
 from transformers import AutoTokenizer
 
 from tokguard import GuardedSFTTrainer, GuardError
@@ -53,6 +54,8 @@ def formatters():
 @pytest.mark.parametrize("row", [kit.text_row, kit.chat_row, kit.pair_row])
 @pytest.mark.parametrize("options", [[], ["--packing"]])
 def test_sound_rows_pass_and_only_the_rule_on_weights_is_skipped(cli, jsonl, model, row, options):
+    if row is kit.pair_row:
+        drop_the_template(model)
     report = cli.report(model, "--data", jsonl(row), *options)
     assert report.checked == ["all 12 rows of train.jsonl"]
     assert skipped(report) == {"token-untrained"}
@@ -114,7 +117,7 @@ def test_the_embedding_size_comes_from_the_config_and_is_skipped_without_one(cli
 
 def test_stop_ids_come_from_the_generation_config(cli, jsonl, model):
     folders.edit(model, "tokenizer_config.json", eos_token="<|end|>")
-    data = jsonl(lambda i: {"input_ids": [1, 6 + i, *[7] * i, folders.DONE]})
+    data = jsonl(lambda i: {"input_ids": folders.small().encode(f"{kit.ask(i)}<|done|>")})
     assert not kit.alarms(cli.report(model, "--data", data))
     folders.edit(model, "generation_config.json", eos_token_id=folders.END)
     assert kit.alarms(cli.report(model, "--data", data)) == {"stop-not-configured"}
@@ -122,8 +125,8 @@ def test_stop_ids_come_from_the_generation_config(cli, jsonl, model):
 
 def test_rows_beyond_the_models_positions_are_mentioned(cli, jsonl, model):
     folders.edit(model, "config.json", max_position_embeddings=16)
-    assert "16 positions" in cli("check", model, "--data", jsonl(kit.chat_row)).stdout
-    assert "16 positions" not in cli("check", model, "--data", "train.jsonl", "--max-length", 16).stdout
+    assert "16 positions" in kit.finding(cli.report(model, "--data", jsonl(kit.chat_row)), "beyond-context").message
+    assert "beyond-context" not in kit.alarms(cli.report(model, "--data", "train.jsonl", "--max-length", 16))
 
 
 def test_pointers_to_weights_are_no_fault_and_a_broken_tokenizer_is(cli, jsonl, model):
@@ -186,6 +189,7 @@ def test_a_limit_says_that_the_check_was_partial(cli, jsonl, model):
 
 
 def test_a_file_that_datasets_would_misread_gives_the_same_counts_and_a_finding(cli, jsonl, model):
+    drop_the_template(model)
     lines = ["Prompt;Completion", *(f"{kit.ask(i)}; {kit.reply(i)}" for i in range(12))]
     Path("sheet.csv").write_text("\r\n".join(lines), encoding="utf-16")
     report = cli.report(model, "--data", "sheet.csv")
@@ -204,6 +208,8 @@ def test_a_file_that_datasets_would_misread_gives_the_same_counts_and_a_finding(
     ],
 )
 def test_unusable_columns_are_listed_with_an_option_that_works(cli, jsonl, model, row, columns, advised, options):
+    if advised in ("--prompt-column", "--completion-column"):
+        drop_the_template(model)
     found = kit.finding(cli.report(model, "--data", jsonl(row)), "bad-columns")
     assert ("columns", columns) in found.details
     assert advised in found.help

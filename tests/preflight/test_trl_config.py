@@ -45,7 +45,7 @@ def test_options_outrank_the_file(cli, jsonl):
 def test_null_lifts_the_limit(cli, jsonl):
     data = jsonl(kit.text_row, swap={0: {"text": "x " * 2000}})
     assert "truncated" in kit.alarms(cli.report("--config", written(), "--data", data))
-    assert not cli.report("--config", written("max_length: null"), "--data", data).findings
+    assert kit.alarms(cli.report("--config", written("max_length: null"), "--data", data)) == {"beyond-context"}
 
 
 @needs_mixtures

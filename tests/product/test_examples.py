@@ -33,6 +33,14 @@ def test_the_base_model_runs_on_unguarded_and_stops_with_the_advised_fix():
     assert in_the_readme in output
 
 
+def test_a_mask_that_is_one_token_off_is_named_and_costs_the_form_of_the_answers():
+    output = output_of("examples/one_token_off.py")
+    faulty, advised = map(int, re.findall(r"(\d) of 8 answers start", output))
+    assert faulty <= 1
+    assert advised >= 7
+    assert re.search(r"warning\[mask-misplaced\].*As advised.*no problems", output, re.DOTALL)
+
+
 def test_no_script_is_left_without_a_test():
     tests = "".join(file.read_text() for file in (kit.ROOT / "tests").rglob("*.py"))
     scripts = [file for file in (kit.ROOT / "examples").rglob("*") if file.suffix in (".py", ".sh")]

@@ -115,6 +115,11 @@ COLUMN_FAULTS = {
 }
 
 
+def tokenizer_for(make_row):
+    """Bare prompts are for a model without a chat template."""
+    return small() if make_row is pair_row else chatty()
+
+
 class TestBadColumns:
     @pytest.mark.parametrize("fault", COLUMN_FAULTS)
     def test_unusable_columns_are_an_error_that_lists_them(self, fault):
@@ -126,13 +131,15 @@ class TestBadColumns:
 
     @pytest.mark.parametrize("make_row", [text_row, chat_row, pair_row])
     def test_spare_columns_are_no_alarm_even_with_nulls(self, make_row):
-        assert_quiet(chatty(), dataset(lambda i: make_row(i) | {"id": i, "source": None, "question": ask(i)}))
+        assert_quiet(
+            tokenizer_for(make_row), dataset(lambda i: make_row(i) | {"id": i, "source": None, "question": ask(i)})
+        )
 
     @pytest.mark.parametrize("fault", COLUMN_FAULTS)
     def test_the_advised_change_clears_it(self, fault):
         make_row, words, mend = COLUMN_FAULTS[fault]
         assert words in advice(judged(chatty(), dataset(make_row)), "bad-columns")
-        assert_trains(chatty(), **mend(dataset(make_row)))
+        assert_trains(small() if fault == "answers under another name" else chatty(), **mend(dataset(make_row)))
 
     def test_naming_the_column_clears_it_or_leads_to_advice_that_does(self):
         rows = dataset(lambda i: {"body": text_row(i)["text"]})
@@ -220,7 +227,7 @@ class TestEmptyContent:
     @pytest.mark.parametrize("fault", BLANKS)
     def test_one_blank_row_in_hundreds_is_a_warning(self, fault):
         make_row, blank = BLANKS[fault]
-        report = judged(chatty(), dataset(make_row, 200, swap={141: blank}))
+        report = judged(tokenizer_for(make_row), dataset(make_row, 200, swap={141: blank}))
         assert verdict(report, "empty-content") == ("warning", [141], 1, 200)
         assert kit.alarms(report) == {"empty-content"}
 

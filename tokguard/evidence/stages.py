@@ -16,8 +16,11 @@ from tokguard.evidence.rows.data_file import DataFile
 from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.sequences.collation import CollatorFailure
 from tokguard.evidence.sequences.dropped_rows import DroppedRows
+from tokguard.evidence.sequences.overlap import Overlap
 from tokguard.evidence.sequences.scan import SequenceScan
+from tokguard.evidence.sequences.served import Served
 from tokguard.evidence.tokenizer.flags import Flags, FlagsInRows, SpoiledFlags
+from tokguard.evidence.tokenizer.prompt_ending import PromptEnding
 from tokguard.evidence.tokenizer.roundtrip import RoundTrip
 from tokguard.evidence.tokenizer.special_tokens import Pipeline, SpecialTokens
 
@@ -26,15 +29,15 @@ BEHAVIOUR = (SpecialTokens, RoundTrip, Pipeline)
 TOKENIZER = (Flags, *BEHAVIOUR)
 RAW_ROWS = (RowScan,)
 HANDLERS = (HandlerFault,)
-LOSS = (SequenceScan, RowsAndEmbedding)
+LOSS = (SequenceScan, Served, RowsAndEmbedding)
 """Of each dataset, and each lot of a stream. `at_the_loss` builds them."""
 MODEL = (ModelFacts,)
 """Of the training set alone. `of_the_model` builds them."""
 SAVE = (Reloaded, SavedForm)
 FOLDER = (BaseComparison, Embeddings, StopIds)
 EVENTS = (
-    *(Unchecked, FlagsInRows, SpoiledFlags, DataFile, DroppedRows, CollatorFailure),
-    *(Damage, Resave, AdapterStops, SaveFailure, WriteFailure),
+    *(Unchecked, FlagsInRows, SpoiledFlags, DataFile, DroppedRows, CollatorFailure, Overlap),
+    *(PromptEnding, Damage, Resave, AdapterStops, SaveFailure, WriteFailure),
 )
 """These are judged where they arise, and no stage lists their rules as skipped."""
 
@@ -43,7 +46,7 @@ ALL = (*TOKENIZER, *HANDLERS, *DATA, *SAVE, *FOLDER, *EVENTS)
 
 
 def at_the_loss(scan: SequenceScan, embedding: EmbeddingSize) -> list[object]:
-    return [scan, RowsAndEmbedding(scan, embedding)]
+    return [scan, Served(scan), RowsAndEmbedding(scan, embedding)]
 
 
 def of_the_model(scan: SequenceScan, embedding: EmbeddingSize, frozen: Sequence[FrozenLayer] | str) -> list[object]:

@@ -18,6 +18,7 @@ from tokguard.evidence.checkpoint.folder import Checkpoint, Embeddings, Resave, 
 from tokguard.evidence.checkpoint.saved import SavedForm, WriteFailure
 from tokguard.evidence.folder.files import SEAL, SETTINGS, TOKENIZER, Files, Unreadable
 from tokguard.evidence.folder.origin import locate
+from tokguard.evidence.tokenizer.prompt_ending import PromptEnding
 from tokguard.evidence.tokenizer.roundtrip import RoundTrip
 from tokguard.evidence.tokenizer.special_tokens import Pipeline, SpecialTokens
 from tokguard.guard.judge import Judge, rules_on, shielded, skip
@@ -150,6 +151,7 @@ def _judge_folder(checkpoint: Checkpoint, base: Checkpoint | None, judge: Judge)
         checkpoint.flags(base, judge.config.repair_tokens),
         SpecialTokens(tokenizer, causal=checkpoint.is_causal, template=checkpoint.template),
         RoundTrip(tokenizer),
+        PromptEnding(tokenizer, causal=checkpoint.is_causal),
         Pipeline(tokenizer, checkpoint.rust),
         SavedForm(checkpoint.files, tokenizer),
         Resave(checkpoint),

@@ -32,6 +32,7 @@ class Judge:
         A share of fewer than `enough` rows proves nothing, since more of them are to come.
         """
         report, by_kind = Report(), {type(item): item for item in evidence}
+        found: list[tuple[Problem, Finding]] = []
         for check in _checks_on(*by_kind):
             if check.rule in self.config.ignore:
                 report.skipped.append(Skipped(check.rule, "ignored in the configuration"))
@@ -39,8 +40,8 @@ class Judge:
             with shielded(report, check.rule):
                 for problem in check.run(by_kind[check.evidence]):
                     if weighed := _weighed(check.rule, problem, enough):
-                        report.findings.append(self._finding(check.rule, weighed, where))
-        return merged([report])
+                        found.append((weighed, self._finding(check.rule, weighed, where)))
+        return merged([report, Report(self._causes(found))])
 
     @property
     def stops(self) -> bool:
@@ -61,9 +62,22 @@ class Judge:
         if not report.ok and self.stops:
             raise GuardError(report) from cause
 
+    def _causes(self, found: list[tuple[Problem, Finding]]) -> list[Finding]:
+        """One fault gives one finding. A severity that the user has set stays as it is."""
+        kept = dict(enumerate(found))
+        for at, (problem, finding) in enumerate(found):
+            if at not in kept or finding.severity is Severity.NOTE:
+                continue
+            for other, (symptom, shown) in list(kept.items()):
+                if other != at and _explains(problem, symptom, shown.rule) and shown.rule not in self.config.severity:
+                    del kept[other]
+                    if shown.severity.rank < finding.severity.rank and finding.rule not in self.config.severity:
+                        kept[at] = problem, (finding := replace(finding, severity=shown.severity))
+        return [finding for _, finding in kept.values()]
+
     def _finding(self, name: str, problem: Problem, where: str | None) -> Finding:
         rows = RowSet(NO_ROWS, None) if problem.rows is None else problem.rows
-        share = rows.count / rows.total if rows.count and rows.total else 1.0
+        share = rows.count / rows.total if rows.count and rows.total and not problem.crashes else 1.0
         severity = max(RULES[name].scale.severity(share), problem.at_most, key=lambda level: level.rank)
         finding = Finding(
             name,
@@ -124,6 +138,12 @@ def our_failure(error: str) -> str:
 
 def _checks_on(*evidence: type) -> list[Check]:
     return [check for rule in RULES.values() for check in rule.checks if check.evidence in evidence]
+
+
+def _explains(cause: Problem, symptom: Problem, rule: str) -> bool:
+    if rule not in cause.explains or cause.rows is None:
+        return False
+    return cause.rows.are_all or (symptom.rows is not None and cause.rows.covers(symptom.rows))
 
 
 def _weighed(name: str, problem: Problem, enough: int) -> Problem | None:

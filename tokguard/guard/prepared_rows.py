@@ -10,12 +10,15 @@ from tokguard.evidence.model.facts import EmbeddingSize
 from tokguard.evidence.model.untrained import FrozenLayer
 from tokguard.evidence.rows.columns import Columns
 from tokguard.evidence.rows.inspection import Inspector
-from tokguard.evidence.rows.ranks import Ranks
-from tokguard.evidence.rows.scan import scan_rows
+from tokguard.evidence.rows.ranks import ALONE, Ranks
+from tokguard.evidence.rows.scan import RowScan, scan_rows
 from tokguard.evidence.rows.table import Rows
+from tokguard.evidence.sequences.demands import Demands
+from tokguard.evidence.sequences.overlap import Overlap
+from tokguard.evidence.sequences.preparation import Preparation
 from tokguard.evidence.sequences.scan import SequenceScan, scan_sequences
-from tokguard.evidence.sequences.special_ids import SpecialIds
 from tokguard.evidence.sequences.summary import summarize
+from tokguard.evidence.turns.reader import TurnReader
 from tokguard.guard.judge import Judge, rules_on, shielded, skip
 from tokguard.guard.splits import ENOUGH_ROWS, Split
 from tokguard.report import Report, merged
@@ -27,9 +30,13 @@ class LossSetting:
     """What tokenized rows are held against. In place of the `frozen` layers, a text says why they were not read."""
 
     judge: Judge
-    special_ids: SpecialIds
+    reader: TurnReader
     embedding: EmbeddingSize
+    demands: Demands
     frozen: Sequence[FrozenLayer] | str = ()
+
+    def scan(self, preparation: Preparation, raw: RowScan | None = None, ranks: Ranks = ALONE) -> SequenceScan:
+        return scan_sequences(replace(preparation, demands=self.demands), self.reader, raw, ranks)
 
 
 def judge_prepared(split: Split, setting: LossSetting | None, ranks: Ranks) -> Report:
@@ -39,13 +46,19 @@ def judge_prepared(split: Split, setting: LossSetting | None, ranks: Ranks) -> R
         ranks.stand_by()
         return skip(split.unread.reason, *kinds) if split.unread else report
     with shielded(report, *rules_on(*kinds)):
-        scan = scan_sequences(split.preparation, setting.special_ids, split.raw, ranks)
+        scan = setting.scan(split.preparation, split.raw, ranks)
         report = _judge_scan(split, scan, setting) if scan.total else _judge_no_tokens(split, scan, setting, kinds)
     if split.raw or split.rows:
         return report
     nulls = _judge_nulls(split.preparation.rows, setting.judge, split.name)
     # Rows that hold something other than ids may well have made the scan fail.
     return merged([nulls, report]) if nulls.ok or report.complete else replace(nulls, complete=False)
+
+
+def judge_overlap(train: Split | None, evaluation: Split, judge: Judge) -> Report:
+    if train is None or train.sequences is None or train.few or evaluation.sequences is None:
+        return skip(f"{evaluation.name} or the training set can only be watched", Overlap)
+    return judge(Overlap(train.sequences, evaluation.sequences), where=evaluation.name)
 
 
 def _judge_scan(split: Split, scan: SequenceScan, setting: LossSetting) -> Report:

@@ -9,8 +9,8 @@ from tokguard.evidence import Unavailable, stages
 from tokguard.evidence.rows.formatting import Formatting
 from tokguard.evidence.rows.inspection import Inspector
 from tokguard.evidence.rows.ranks import ALONE, Ranks
-from tokguard.evidence.rows.scan import scan_rows
-from tokguard.evidence.rows.table import Rows
+from tokguard.evidence.rows.scan import scan_rows, without_an_assistant
+from tokguard.evidence.rows.table import Rows, StoredRows
 from tokguard.evidence.sequences.measure import TOKEN_COLUMNS
 from tokguard.evidence.tokenizer.template import Template
 from tokguard.guard.formatter import find_formatter_failure, try_formatter
@@ -75,7 +75,9 @@ def behind_crash(split: Split, setting: RawSetting, crash: BaseException) -> tup
             rows = (raw.rows.item(at) for at in range(raw.rows.total))
             return find_formatter_failure(setting.formatter, rows, crash, setting.judge, where=split.name)
         if raw and raw.columns.kind == "conversation":
-            return setting.judge(scan_rows(raw.rows, raw.inspector, render_every_row=True), where=split.name), None
+            report = setting.judge(scan_rows(raw.rows, raw.inspector, render_every_row=True), where=split.name)
+            if report.ok and getattr(setting.args, "assistant_only_loss", False):
+                report = merged([report, setting.judge(without_an_assistant(raw), where=split.name)])
     return report, None
 
 
@@ -86,7 +88,8 @@ def _inspector(rows: Rows, setting: RawSetting, *, formatted: bool) -> Inspector
     # Without preparation, rows that are not tokens mean whatever the user's collator makes of them.
     if sft.skips_preparation(setting.args) and rows.total and "input_ids" not in rows.columns:
         raise Unavailable("skip_prepare_dataset leaves the rows to the collator")
-    return Inspector(task.columns(rows, setting.args, formatted, template is None or template.exists), template)
+    columns = task.columns(rows, setting.args, formatted, template is None or template.exists)
+    return Inspector(columns, template, nulls_stay=not sft.drops_nulls(stored=isinstance(rows, StoredRows)))
 
 
 def _judge_formatter(split: Split, rows: Rows, setting: RawSetting) -> Report:

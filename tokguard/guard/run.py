@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from tokguard.evidence import Unchecked, stages
+from tokguard.evidence.model.demands import demands_of
 from tokguard.evidence.model.facts import EmbeddingSize, live_stop_ids
 from tokguard.evidence.model.untrained import FrozenLayer, frozen_layers
 from tokguard.evidence.rows.first_rows import read_ahead
 from tokguard.evidence.rows.formatting import Formatting
 from tokguard.evidence.sequences.collation import Collator
 from tokguard.evidence.sequences.scan import OUT_OF_SIGHT, SequenceScan, scan_sequences
-from tokguard.evidence.sequences.special_ids import SpecialIds
+from tokguard.evidence.tokenizer.special_ids import SpecialIds
 from tokguard.evidence.tokenizer.template import Template
+from tokguard.evidence.turns.reader import TurnReader
 from tokguard.guard.judge import Judge, rules_on, shielded, skip
 from tokguard.guard.loader import OPAQUE, split_of, unseen_steps
-from tokguard.guard.prepared_rows import LossSetting, judge_prepared
+from tokguard.guard.prepared_rows import LossSetting, judge_overlap, judge_prepared
 from tokguard.guard.ranks import current_ranks
 from tokguard.guard.raw_rows import RawSetting, behind_crash, judge_raw
 from tokguard.guard.run_report import RunReport
@@ -71,6 +73,7 @@ class Guard:
         """Its verdict waits for the first real batch."""
         self._rows_judged = False
         self._seen_by_host = False
+        self._own_loss = False
 
     @property
     def report(self) -> Report:
@@ -123,6 +126,10 @@ class Guard:
         self._processing_class = processing_class
         if self._tokenizer is None or self._tokenizer.tokenizer is not tokenizer or tokenizer is not processing_class:
             self._tokenizer = TokenizerGuard(processing_class, self.judge)
+
+    def expect_own_loss(self) -> None:
+        """The user's code computes the loss."""
+        self._own_loss = True
 
     def repair_flags(self) -> None:
         """For a host that tokenizes by itself, before it does. Not collective."""
@@ -251,7 +258,8 @@ class Guard:
             preparation = replace(known, collation=known.collation.on(known.collation.rows, collator=collator))
         else:
             preparation = task.preparation(read_ahead(dataset, on_request=True), args, collator, True)
-        return scan_sequences(preparation, SpecialIds(Template(self._processing_class), live_stop_ids(model)))
+        special_ids = SpecialIds(Template(self._processing_class), live_stop_ids(model))
+        return scan_sequences(preparation, TurnReader(special_ids))
 
     def _judge_first_batches(self, model: Any) -> None:
         assert self._train is not None
@@ -297,9 +305,15 @@ class Guard:
         frozen = self._frozen_layers(model, report) if train else ()
         with shielded(report, *rules_on(*stages.LOSS, *stages.MODEL)):
             embedding = EmbeddingSize(model, known=self.judge.host.describes_model)
-            setting = LossSetting(self.judge, SpecialIds(template, live_stop_ids(model)), embedding, frozen)
+            reader, demands = (
+                TurnReader(SpecialIds(template, live_stop_ids(model))),
+                demands_of(model, own_loss=self._own_loss),
+            )
+            setting = LossSetting(self.judge, reader, embedding, demands, frozen)
             self.watching.hold_against(setting)
         report = merged([report, *(judge_prepared(split, setting, ranks) for split in stage.splits)])
+        trained = train or (self._train.splits[0] if self._train else None)
+        report = merged([report, *(judge_overlap(trained, split, self.judge) for split in stage.splits if split.name)])
         if train is None:
             return report
         # With `dispatch_batches`, only the first rank reads rows.

@@ -20,6 +20,7 @@ from tokguard.evidence.folder.flag_tables import FlagTable, gained, live_flags, 
 from tokguard.evidence.folder.origin import folder_of
 from tokguard.evidence.tokenizer import probes
 from tokguard.evidence.tokenizer.flags import FlagsInRows, SpoiledFlags
+from tokguard.evidence.tokenizer.prompt_ending import PromptEnding
 from tokguard.evidence.tokenizer.template import Template
 from tokguard.guard.judge import Judge, shielded, skip
 from tokguard.guard.tokenizer import check_behaviour, judge_flags, mend_flags, probe_copy, with_repairs
@@ -129,6 +130,8 @@ class TokenizerGuard:
     def after_save(self, folder: str | os.PathLike[str], model: Any) -> Report:
         """Verify, repair and seal a folder that the host has just written."""
         report, path = self.before_save(), Path(folder)
+        with shielded(report, "double-eos"), probe_copy(self.tokenizer) as twin:
+            report.findings += self._judge(PromptEnding(twin, causal=False), where=str(path)).findings
         with shielded(report, *SAVE_RULES):
             try:
                 files = Files(path)

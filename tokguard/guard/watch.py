@@ -15,7 +15,7 @@ from tokguard.evidence.rows.scan import RowScan, scan_rows
 from tokguard.evidence.rows.table import HeldRows, Row
 from tokguard.evidence.sequences.collation import Collator, SeenBatch
 from tokguard.evidence.sequences.preparation import Preparation
-from tokguard.evidence.sequences.scan import SequenceScan, scan_sequences
+from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.guard.judge import Judge, our_failure, rules_on, shielded, skip
 from tokguard.guard.lots import BatchLot, RawLot, Reader, first_of
 from tokguard.guard.prepared_rows import LossSetting
@@ -243,7 +243,7 @@ class Watch:
         report, setting = Report(), self._loss_setting
         with shielded(self._trouble if setting else Report(), *rules_on(SequenceScan)):
             if setting:
-                scan = scan_sequences(self._preparation(lot, first_of(lot.rows)), setting.special_ids)
+                scan = setting.scan(self._preparation(lot, first_of(lot.rows)))
                 evidence = stages.at_the_loss(scan, setting.embedding) if scan.total else []
                 report = self._judge(*evidence, where=self._where)
                 self._trouble.complete &= report.complete

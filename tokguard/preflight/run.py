@@ -15,7 +15,7 @@ from tokguard.evidence import stages
 from tokguard.evidence.checkpoint.comparison import BaseComparison
 from tokguard.evidence.checkpoint.damage import Damage
 from tokguard.evidence.checkpoint.folder import Checkpoint
-from tokguard.evidence.folder.files import MODEL, Files
+from tokguard.evidence.folder.files import Files
 from tokguard.evidence.folder.origin import locate
 from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.guard.checkpoint import code_not_run, open_base
@@ -114,7 +114,7 @@ def _through_the_trainer(
     # Its warnings about attention kernels concern the stand-in.
     warned = [f"TRL warns: {_abridged(text)}" for text in said if "attention" not in text.lower()]
     sequences = guard.sequences
-    lines = [_preparation(plan, args), *_beyond_the_context(checkpoint, sequences), *warned]
+    lines = [_preparation(plan, args), *warned]
     return merged([_retold(guard.report, splits), Report(summary=lines)]), sequences
 
 
@@ -133,21 +133,6 @@ def _preparation(plan: Plan, args: Any) -> str:
     others = [f"{key}={value}" for key, value in plan.settings.items() if key != "max_length"]
     length = f"max_length={args.max_length}" + ("" if "max_length" in plan.settings else " (its default)")
     return f"prepared by {sft_script.version()} with {', '.join([length, *others])}"
-
-
-def _beyond_the_context(checkpoint: Checkpoint, sequences: SequenceScan | None) -> list[str]:
-    """Not a finding, since a run may extend the context on purpose."""
-    settings = checkpoint.files.json(MODEL)
-    settings = settings.get("text_config") or settings
-    positions = settings.get("max_position_embeddings") or settings.get("n_positions")
-    if sequences is None or not isinstance(positions, int):
-        return []
-    longest = min(sequences.longest, sequences.preparation.max_length or sequences.longest)
-    return (
-        [f"rows reach {longest:,} tokens, and {MODEL} gives the model {positions:,} positions"]
-        if 0 < positions < longest
-        else []
-    )
 
 
 def _abridged(text: str, width: int = 400) -> str:

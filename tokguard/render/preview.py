@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import groupby
@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.text import Text
 
 from tokguard.evidence.sequences.scan import SequenceScan
-from tokguard.evidence.sequences.tokens import Token, read_tokens
+from tokguard.evidence.sequences.tokens import Token, read_tokens, visible
 from tokguard.render.terminal import console, printable
 
-LEGEND = "[special]   · space   ↵ newline   → tab"
+LEGEND = "[special]   · space   ↵ newline   → tab   ▶ a server's prompt ends"
 STYLE = """
 .tokguard-preview { font: 13px/1.9 ui-monospace, Menlo, Consolas, monospace; }
 .tokguard-preview h3 { font: 600 14px system-ui, sans-serif; margin: 1.2em 0 .4em; }
@@ -26,7 +26,7 @@ STYLE = """
 .tokguard-preview .masked { background: rgba(128, 128, 128, .14); opacity: .75; }
 .tokguard-preview .special { font-weight: 700; outline: 1px solid #a371f7; }
 """
-_VISIBLE = str.maketrans({" ": "·", "\n": "↵", "\t": "→"})
+PROMPT_END = "▶"
 _EDGE = 150
 """A longer run of trained or of masked tokens is shown by this many at each end."""
 
@@ -35,13 +35,18 @@ _EDGE = 150
 class PreviewRow:
     title: str
     tokens: Sequence[Token]
+    prompt_ends: Collection[int] = ()
+    """The places up to which a server would send the row."""
 
     def runs(self) -> Iterator[tuple[bool, list[Token | str]]]:
-        """Spans of trained and of masked tokens. A string stands for tokens that are left out."""
-        for trained, group in groupby(self.tokens, key=lambda token: token.trained):
-            run = list(group)
-            hidden = len(run) - 2 * _EDGE
-            yield trained, [*run[:_EDGE], f"... {hidden:,} more ...", *run[-_EDGE:]] if hidden > _EDGE else [*run]
+        """Stretches of trained and of masked tokens. A string is a mark, or stands for tokens that are left out."""
+        for trained, group in groupby(enumerate(self.tokens, 1), key=lambda entry: entry[1].trained):
+            parts: list[list[Token]] = [[]]
+            for end, token in group:
+                parts[-1].append(token)
+                if end in self.prompt_ends:
+                    parts.append([])
+            yield trained, [shown for part in parts for shown in (PROMPT_END, *_abridged(part))][1:]
 
 
 @dataclass(frozen=True, repr=False)
@@ -130,12 +135,19 @@ def preview_rows(
         tokens[:1] = [token._replace(trained=False) for token in tokens[:1]]  # Nothing predicts the first token.
         title = f"{name}: {len(tokens):,} tokens, {sum(token.trained for token in tokens):,} trained"
         cut = not sequences.preparation.packed and position in sequences.truncated
-        shown.append(PreviewRow(f"{title}, truncated" if cut else title, tokens))
+        shown.append(
+            PreviewRow(f"{title}, truncated" if cut else title, tokens, set(sequences.reader.prompt_ends(ids)))
+        )
     return Preview(shown)
 
 
+def _abridged(run: list[Token]) -> list[Token | str]:
+    hidden = len(run) - 2 * _EDGE
+    return [*run[:_EDGE], f"... {hidden:,} more ...", *run[-_EDGE:]] if hidden > _EDGE else [*run]
+
+
 def _visible(token: Token) -> str:
-    return printable(token.text.translate(_VISIBLE))
+    return printable(visible(token.text))
 
 
 def _span(text: str, classes: str, title: str = "") -> str:

@@ -6,7 +6,7 @@ import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from types import MappingProxyType, ModuleType
@@ -49,6 +49,10 @@ class Problem:
     excerpts: Sequence[tuple[str, str]] = ()
     at_most: Severity = Severity.ERROR
     """Softens the severity that the rule's scale gives."""
+    crashes: bool = False
+    """The run cannot go on, so it is an error whatever the share."""
+    explains: Collection[str] = ()
+    """Rules whose problems in the same rows are only its symptoms. It then stands for them, and is as severe."""
     few_rows_prove: bool | None = None
     """Whether it stands on the first few rows of a run. By default it does, unless the rule goes by a share of rows."""
 

@@ -55,6 +55,7 @@ SET_TEMPLATE = Fix("set-template", "set tokenizer.chat_template, or start from t
 OR_REMOVE_ROWS = Fix("or-remove-rows", ", or remove them with dataset.filter(...)")
 
 RAISE_LIMIT = Fix("raise-limit", "raise max_length to {length:,}")
+LOWER_LIMIT = Fix("lower-limit", "set max_length to {length:,}")
 RAISE_SOME_LIMIT = Fix("raise-some-limit", "raise the length limit")
 CHECK_ROWS = Fix("check-rows", "check the roles, the answers and the masks of these rows, or remove them")
 CHECK_MARKER = Fix("check-marker", "check that the marker which {collator} looks for is in these rows, as tokens")
@@ -65,6 +66,18 @@ PADDING_COLLATOR = Fix(
 COLLATOR_THAT_KEEPS_STOP = Fix("collator-that-keeps-stop", PADDING_COLLATOR.text)
 UNMASK_STOP = Fix("unmask-stop", "include {stop} in the mask; in a chat template, move it inside {{% generation %}}")
 APPEND_STOP = Fix("append-stop", "append {stop} to each row when you tokenize it")
+
+_OR_SAVE_THEIRS = "or set tokenizer.chat_template to the format of the rows"
+USE_MESSAGES = Fix(
+    "use-messages",
+    f"pass the prompts and answers as lists of messages; {_OR_SAVE_THEIRS}, or to None if it is served without one",
+)
+APPLY_TEMPLATE = Fix(
+    "apply-template", f"render the rows with tokenizer.apply_chat_template, or pass `messages`; {_OR_SAVE_THEIRS}"
+)
+ONE_TEMPLATE = Fix("one-template", "set tokenizer.chat_template to the template that the trainer uses")
+WITHOUT_BOS = Fix("without-bos", "tokenize the rendered text with add_special_tokens=False, or pass `messages`")
+MASK_RESULTS = Fix("mask-results", "mask tool results like questions; with `messages`, assistant_only_loss=True does")
 
 TRAIN_EMBEDDINGS = Fix(
     "train-embeddings", 'train the embeddings: LoraConfig(modules_to_save=["{inputs}", "{outputs}"])'

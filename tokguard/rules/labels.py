@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from tokguard.evidence.rows.row_set import RowSet
 from tokguard.evidence.sequences.collation import CollatorFailure
 from tokguard.evidence.sequences.dropped_rows import DroppedRows
+from tokguard.evidence.sequences.endings import ends_in_masked_stop, without_stop
 from tokguard.evidence.sequences.scan import SequenceScan
+from tokguard.evidence.sequences.unwanted import unwanted_turns
+from tokguard.evidence.tokenizer.prompt_ending import PromptEnding
 from tokguard.report import Severity
 from tokguard.rules import fixes
 from tokguard.rules.declare import Problem, Scale, also, rule
-from tokguard.rules.fixes import Fix, Help
+from tokguard.rules.fixes import Help
 
 
 @rule("collator-error")
@@ -26,10 +29,17 @@ def collator_error(sequences: SequenceScan) -> Iterator[Problem]:
 
 @also(collator_error)
 def collator_raised(failure: CollatorFailure) -> Iterator[Problem]:
+    cause = None
+    advice: Help = fixes.PADDING_COLLATOR
+    if failure.starved:
+        cause, advice = "the trainer removes a column that it reads", "set remove_unused_columns=False"
+    elif isinstance(failure.error, KeyError):
+        cause = "it reads a column that the rows do not have"
+        advice = ["if the dataset has that column, set remove_unused_columns=False; if not, ", fixes.PADDING_COLLATOR]
     yield Problem(
         f"{failure.name} raises {type(failure.error).__name__} on a batch of real rows",
-        cause="the trainer removes a column that it reads" if failure.starved else None,
-        help="set remove_unused_columns=False" if failure.starved else fixes.PADDING_COLLATOR,
+        cause=cause,
+        help=advice,
         rows=RowSet.of(failure.rows, counted=False),
         excerpts=[("it says", " ".join(str(failure.error).split())[:300])],
     )
@@ -40,18 +50,31 @@ def labels_misaligned(sequences: SequenceScan) -> Iterator[Problem]:
     """Labels are shifted against the ids, or do not match them.
 
     A causal model shifts the labels itself. Shifted by hand as well, they teach it to predict two tokens ahead.
-    Noise on a minority of the inputs is no alarm.
+    Noise on a minority of the inputs is no alarm. A few models do not shift, and need labels that are. Where a guarded
+    trainer has a loss of your own, shifted labels are a warning.
     """
+    demands = sequences.preparation.demands
     advice = "make labels a copy of input_ids, with -100 where no loss is wanted; the model does the shifting"
     for mark, message in (
         ("labels-uneven", "labels are not as long as input_ids"),
         ("labels-filled", "labels are masked with another value than -100"),
         ("labels-differ", "labels are shifted against input_ids, or belong to other text"),
     ):
-        if rows := sequences.marked(mark):
+        if (rows := sequences.marked(mark)) and not (mark == "labels-differ" and demands.shifted_labels):
             cause = f"{sequences.collation.name} builds them so" if sequences.changed_by_collator(mark) else None
-            yield Problem(message, cause=cause, rows=rows, help=advice)
+            if mark == "labels-differ" and demands.own_loss:
+                advice += "; if your own loss takes them shifted, ignore this rule"
+                yield Problem(message, cause=cause, rows=rows, help=advice, at_most=Severity.WARNING)
+            else:
+                yield Problem(message, cause=cause, rows=rows, help=advice)
             return
+    if demands.shifted_labels and not rows and sequences.collated:
+        yield Problem(
+            "labels are a copy of input_ids, and this model does not shift them",
+            cause="it learns to repeat the token that it reads",
+            help="pass ids[:-1] as input_ids, and ids[1:] as labels",
+            at_most=Severity.WARNING,
+        )
 
 
 @rule("mask-ignored")
@@ -59,8 +82,15 @@ def mask_ignored(sequences: SequenceScan) -> Iterator[Problem]:
     """Masking was asked for or supplied, and is not applied.
 
     The model is then trained on the prompts too. With `completion_only_loss=False`, an unused `completion_mask` is
-    no alarm.
+    no alarm. An answer with `weight: 0` or `train: false` that is trained on is a warning: TRL reads neither key.
     """
+    if rows := unwanted_turns(sequences):
+        yield Problem(
+            "answers with `weight: 0` or `train: false` are trained on",
+            rows=rows,
+            help="split such a row into `prompt` and `completion`, with the marked answers in the prompt",
+            at_most=Severity.WARNING,
+        )
     preparation = sequences.preparation
     unmasked = sequences.unmasked_by_collator
     if (rows := unmasked) and preparation.masks_lost and not preparation.packed:
@@ -152,7 +182,7 @@ def truncated(sequences: SequenceScan) -> Iterator[Problem]:
         yield Problem(
             f"rows lose their {'start' if keep_end else 'end'} at {limit:,} tokens",
             rows=rows,
-            help=[_longer(sequences), ", or shorten or remove these rows"],
+            help=_longer(sequences, "shorten or remove these rows"),
             at_most=Severity.ERROR if sequences.teaches_answers and not keep_end else Severity.WARNING,
         )
 
@@ -162,21 +192,30 @@ def stop_not_trained(sequences: SequenceScan) -> Iterator[Problem]:
     """The token that ends an answer is absent or masked, after the real collator.
 
     The model never learns to stop, and the loss does not show it. `pad == eos` alone is no alarm: only the labels
-    tell. Nor are pieces of a longer text, which end wherever they were cut.
+    tell. Nor are pieces of a longer text, which end wherever they were cut, or answers that end in a trained token of
+    your own. Where only the next role's marker ends an answer and most rows teach that, it is a note.
     """
-    if not (rows := sequences.without_stop):
+    if not (rows := without_stop(sequences)):
         return
     special_ids = sequences.special_ids
     stop = special_ids.name(
         special_ids.terminator if sequences.is_chat and special_ids.terminator >= 0 else special_ids.eos
     )
-    if sequences.changed_by_collator("no-stop"):
-        shared = ", and pad is also the stop token" if special_ids.pad in special_ids.stops else ""
+    masks_pad = sequences.changed_by_collator("no-stop") and special_ids.pad in special_ids.stops
+    advice: Help
+    if special_ids.handover >= 0 and sequences.is_chat:
+        yield from _without_handover(sequences, rows)
+        return
+    if sequences.changed_by_collator("no-stop") and ends_in_masked_stop(sequences, rows):
+        shared = ", and pad is also the stop token" if masks_pad else ""
         cause = f"{sequences.collation.name} masks {'every pad id' if shared else 'the stop token'}{shared}"
-        advice: Help = fixes.COLLATOR_THAT_KEEPS_STOP
-    elif sequences.ends_in_masked_stop(rows):
+        advice = fixes.COLLATOR_THAT_KEEPS_STOP
+    elif ends_in_masked_stop(sequences, rows):
         cause = "the stop token is in the row, and its label is masked"
         advice = fixes.UNMASK_STOP.of(stop=stop)
+    elif sequences.cut_by_collator(rows):
+        cause = f"{sequences.collation.name} cuts the rows before their end"
+        advice = f"raise the limit in {sequences.collation.name}, or shorten or remove these rows"
     elif sequences.raw and sequences.raw.columns.kind == "conversation":
         cause, advice = "the chat template writes no stop token", "write {{ eos_token }} after each answer in it"
     elif sequences.raw and {"completion", "text"} <= set(sequences.raw.rows.columns):
@@ -185,9 +224,26 @@ def stop_not_trained(sequences: SequenceScan) -> Iterator[Problem]:
         cause, advice = "this TRL appends EOS only to a column called `text`", f"rename `{column}` to `text`"
     else:
         cause, advice = "the rows do not end in a stop token", fixes.APPEND_STOP.of(stop=stop)
-    masked = sequences.ends_in_masked_stop(rows) and len(rows) * 2 >= (rows.total or 0)
+        if sequences.collator_masks_pad and special_ids.pad in special_ids.stops:
+            advice = [advice, "; and since the collator masks every pad id, ", fixes.COLLATOR_THAT_KEEPS_STOP]
+    masked = ends_in_masked_stop(sequences, rows) and len(rows) * 2 >= (rows.total or 0)
     proven = masked or (rows.are_all and not sequences.may_be_cut(rows))
     yield Problem("the model will not learn to stop", cause=cause, rows=rows, help=advice, few_rows_prove=proven)
+
+
+def _without_handover(sequences: SequenceScan, rows: RowSet) -> Iterator[Problem]:
+    """The template ends an answer with the next role's marker, so the last answer has no end."""
+    marker = sequences.special_ids.name(sequences.special_ids.handover)
+    taught = len(sequences.at_the_loss.marks["hands-over"]) * 2 >= sequences.at_the_loss.sums["sequences"]
+    yield Problem(
+        "the last answer of a row does not teach the model to stop" if taught else "the model will not learn to stop",
+        cause=f"the chat template ends an answer only with the next turn's {marker}"
+        + (", which the earlier answers teach" if taught else ""),
+        rows=rows,
+        help=f"end the template with {{% if messages[-1].role == 'assistant' %}}{marker}{{% endif %}}, and train on it",
+        at_most=Severity.NOTE if taught else Severity.ERROR,
+        few_rows_prove=False,
+    )
 
 
 @rule("double-bos", Scale.WARNING)
@@ -230,7 +286,8 @@ def double_eos(sequences: SequenceScan) -> Iterator[Problem]:
     """Rows end with two EOS tokens.
 
     The text or the trainer supplies one, and the tokenizer adds another. Such a tokenizer also ends every prompt
-    with EOS at serving time.
+    with EOS at serving time, so a saved one with `add_eos_token` on is reported by itself. Those that do so by design,
+    such as an encoder's, are no alarm.
     """
     if sequences.special_ids.ends_with_two_eos or sequences.in_pieces:
         return
@@ -242,10 +299,27 @@ def double_eos(sequences: SequenceScan) -> Iterator[Problem]:
         )
 
 
-def _longer(sequences: SequenceScan) -> Fix:
-    longest = sequences.longest if sequences.longest > sequences.limit else sequences.preparation.longest_before
-    return fixes.RAISE_LIMIT.of(length=longest) if longest else fixes.RAISE_SOME_LIMIT
+@also(double_eos)
+def prompts_end_in_eos(saved: PromptEnding) -> Iterator[Problem]:
+    if saved.switched_to_eos:
+        yield Problem(
+            "the saved tokenizer ends every prompt with EOS",
+            cause="add_eos_token was on when it was saved",
+            help="load it with add_eos_token=False and save it again; for training, append EOS to the rows",
+        )
+
+
+def _longer(sequences: SequenceScan, rest: str) -> Help:
+    """Raise the limit, or do the `rest`."""
+    positions = sequences.preparation.demands.positions
+    if positions and sequences.limit >= positions:
+        return f"{rest}: the model has only {positions:,} positions"
+    length = sequences.needed_length
+    return [
+        fixes.RAISE_LIMIT.of(length=length) if length else fixes.RAISE_SOME_LIMIT,
+        f", {'and' if length == positions else 'or'} {rest}",
+    ]
 
 
 def _more_targets(sequences: SequenceScan, rows: RowSet) -> Help:
-    return [_longer(sequences), ", or shorten the prompts"] if sequences.fills_the_limit(rows) else fixes.CHECK_ROWS
+    return _longer(sequences, "shorten the prompts") if sequences.fills_the_limit(rows) else fixes.CHECK_ROWS

@@ -5,12 +5,58 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tokguard.evidence.model.facts import ModelFacts, RowsAndEmbedding
+from tokguard.evidence.sequences.foreign_ids import foreign_ids
+from tokguard.evidence.sequences.lengths import longer_than
+from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.report import Severity
 from tokguard.rules import fixes
 from tokguard.rules.declare import Problem, Scale, also, rule
 from tokguard.rules.fixes import Fix, Help
 
 _RESIZE = "call model.resize_token_embeddings(len(tokenizer)), or use the tokenizer that belongs to the model"
+
+
+_OF_FOREIGN_IDS = (
+    *("stop-not-trained", "bos-missing", "prompt-mismatch", "mask-misplaced", "stray-token", "stop-not-configured"),
+    *("token-untrained", "unknown-tokens", "empty-content"),
+)
+
+
+@rule("tokenizer-mismatch")
+def tokenizer_mismatch(sequences: SequenceScan) -> Iterator[Problem]:
+    """The ids belong to another tokenizer.
+
+    They were read from a cache or a file that another model's run wrote. The model is trained on a jumble, and the
+    loss falls all the same. A sample of the rows is decoded and encoded again. It is an error where the rows' own text
+    or their last id confirms it, and a warning otherwise.
+    """
+    if found := foreign_ids(sequences):
+        yield Problem(
+            "the ids come from another tokenizer",
+            rows=found.rows,
+            cause=found.sign,
+            help="tokenize the rows again with this model's tokenizer; pass load_from_cache_file=False to map",
+            at_most=Severity.ERROR if found.certain else Severity.WARNING,
+            explains=_OF_FOREIGN_IDS,
+        )
+
+
+@rule("beyond-context")
+def beyond_context(sequences: SequenceScan) -> Iterator[Problem]:
+    """A row is longer than the model's positions.
+
+    A model that looks its positions up in a table crashes at that row, which is an error. Any other is trained on
+    positions that it has never seen and that a server refuses, which is a warning. Scaled rotary positions count as
+    the model's own. The tokenizer's `model_max_length` is no evidence.
+    """
+    demands = sequences.preparation.demands
+    if demands.positions and (rows := longer_than(sequences, demands.positions, with_padding=demands.fails_beyond)):
+        yield Problem(
+            f"rows are longer than the model's {demands.positions:,} positions",
+            rows=rows,
+            help=[fixes.LOWER_LIMIT.of(length=demands.positions), ", or shorten or remove these rows"],
+            at_most=Severity.ERROR if demands.fails_beyond else Severity.WARNING,
+        )
 
 
 @rule("id-out-of-range")
@@ -72,14 +118,15 @@ def token_untrained(model: ModelFacts) -> Iterator[Problem]:
 def stop_not_configured(model: ModelFacts) -> Iterator[Problem]:
     """The token that ends a turn is missing from the stop ids, live or as saved.
 
-    The model writes it, and generation goes on regardless. An adapter is saved without a generation config, so a
+    The model writes it, and generation goes on regardless. That may be the template's marker, or an added token of
+    your own that ends the answers. An adapter is saved without a generation config, so a
     guarded save adds one where the run stops at ids that the base model does not.
     """
     if (ending := model.ending) < 0:
         return
     name = model.special_ids.name(ending)
     advice: Help = f"add {ending} to model.generation_config.eos_token_id"
-    if ending != model.special_ids.eos:
+    if ending not in (model.special_ids.eos, model.special_ids.handover):
         advice = fixes.SET_EOS.of(token=name, index=ending)
     if ending not in model.stops_live:
         yield Problem(f"answers end in {name}, and generation does not stop there", help=advice)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tokguard.evidence.model.facts import RowsAndEmbedding
 from tokguard.evidence.rows.data_file import DataFile
 from tokguard.evidence.rows.scan import RowScan
+from tokguard.evidence.sequences.lost_text import collapsed, unknown
 from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.report import Severity
 from tokguard.rules import fixes
@@ -112,22 +113,30 @@ def kept_batch_dimension(data: RowsAndEmbedding) -> Iterator[Problem]:
 def empty_content(scan: RowScan) -> Iterator[Problem]:
     """A text or an answer is blank, or a conversation has no assistant turn.
 
-    Blank answers teach the model to stop at once. Blank content beside tool calls or reasoning is normal.
+    Blank answers teach the model to stop at once. Blank content beside tool calls or reasoning is normal. A row
+    that was rendered or formatted, and ends with the header of its answer, is a warning.
     """
     for fault, rows in scan.having("empty"):
         yield Problem(fault.what, rows=rows, help=["fill these rows in", fixes.OR_REMOVE_ROWS])
+    for fault, rows in scan.having("fatal"):
+        cause = "assistant_only_loss finds nothing to train on"
+        yield Problem(fault.what, ["rename their roles", fixes.OR_REMOVE_ROWS], rows, cause, crashes=True)
 
 
 @rule("content-dropped", Scale.SHARE_WARNING)
 def content_dropped(scan: RowScan) -> Iterator[Problem]:
-    """The chat template drops or mangles a part of a message.
+    """A part of the conversation is dropped or mangled on its way to the ids.
 
     Text, content parts, tool calls with their arguments, and the reasoning of the last answer must all survive
     rendering, or the model is trained on something other than the data. Trimming whitespace and dropping the
     reasoning of earlier turns are by design.
+
+    These are warnings, since they may be meant: tool schemas that the template has no place for, a column such as
+    `system`, `functions` or Alpaca's `input` whose words are in no row, and one that a formatter reads and leaves out.
     """
-    for fault, rows in scan.having("dropped"):
-        yield Problem(fault.what, rows=rows, help=fault.fix, few_rows_prove=rows.are_all)
+    for fault, rows in scan.having("dropped", "unused"):
+        at_most = Severity.WARNING if fault.kind == "unused" else Severity.ERROR
+        yield Problem(fault.what, rows=rows, help=fault.fix, at_most=at_most, few_rows_prove=rows.are_all)
 
 
 @rule("special-token-in-text", Scale.WARNING)
@@ -154,7 +163,7 @@ def unknown_tokens(sequences: SequenceScan) -> Iterator[Problem]:
 
     The vocabulary lacks these characters, so the model can neither read nor write them.
     """
-    if rows := sequences.unknown:
+    if rows := unknown(sequences):
         yield Problem(
             f"text becomes {sequences.special_ids.name(sequences.special_ids.unk)}",
             rows=rows,
@@ -169,11 +178,11 @@ def rows_collapsed(sequences: SequenceScan) -> Iterator[Problem]:
     A formatter ignores its row, the template drops what differs, or `max_length` ends before it. Rows that are
     duplicates to begin with, apart from spacing or letter case, are no alarm.
     """
-    if rows := sequences.collapsed:
+    if rows := collapsed(sequences):
         cause = None
         advice: Help = "check that the chat template and the tokenizer keep what differs between these rows"
         if sequences.is_cut(rows):
-            cause, advice = "what differs lies beyond max_length", fixes.RAISE_LIMIT.of(length=sequences.longest)
+            cause, advice = "what differs lies beyond max_length", fixes.RAISE_LIMIT.of(length=sequences.needed_length)
         elif sequences.raw and sequences.raw.columns.kind == "formatted":
             advice = "make formatting_func use the row's values; is the f of an f-string missing?"
         yield Problem("distinct rows become the same tokens", cause=cause, rows=rows, help=advice)

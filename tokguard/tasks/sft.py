@@ -17,8 +17,8 @@ from tokguard.evidence.rows.row_set import NO_ROWS
 from tokguard.evidence.rows.table import Positions, Row, Rows, StoredRows, plain
 from tokguard.evidence.sequences.batches import Batch
 from tokguard.evidence.sequences.collation import Collation, Collator
-from tokguard.evidence.sequences.measure import IGNORED, Cut
 from tokguard.evidence.sequences.preparation import Preparation
+from tokguard.evidence.sequences.windows import IGNORED, Cut
 from tokguard.tasks.sft_columns import find_columns
 from tokguard.tasks.task import Task
 from tokguard.upstream import sft, storage

@@ -119,6 +119,13 @@ def sampler_method(trainer: Any) -> Any:
     return type(trainer)._get_train_sampler
 
 
+def loss_functions(trainer: Any) -> list[Any]:
+    """Those that may compute the loss in place of the model."""
+    given = getattr(trainer, "compute_loss_func", None)
+    functions = (type(trainer).compute_loss, getattr(given, "func", given))
+    return [function if inspect.isfunction(function) else type(function) for function in functions if function]
+
+
 def bare_collator(collator: Any) -> Any:
     """The collator without that step."""
     return collator.data_collator if type(collator).__name__ == "RemoveColumnsCollator" else collator
@@ -130,6 +137,10 @@ def render_options(row: dict[str, Any]) -> dict[str, Any]:
     return {"tools": (json.loads(tools) if isinstance(tools, str) else tools) or None} | row.get(
         "chat_template_kwargs", {}
     )
+
+
+def drops_nulls(*, stored: bool) -> bool:
+    return stored and hasattr(sys.modules.get("trl.trainer.sft_trainer"), "remove_none_values")
 
 
 def as_rendered(messages: list[dict[str, Any]], *, processor: bool, stored: bool) -> list[dict[str, Any]]:

@@ -62,7 +62,8 @@ def rows_in(form, swap=None):
 def test_sound_rows_are_all_checked_and_quiet(form, preparation):
     if kit.release("trl") < (1, 0) and preparation.get("packing") and "completion" in form:
         pytest.skip("this trl lacks masks in packed rows")
-    assert assert_quiet(chatty(), rows_in(form), **preparation).checked == ["all 24 rows"]
+    tok = small() if form == "prompt and completion" else chatty()
+    assert assert_quiet(tok, rows_in(form), **preparation).checked == ["all 24 rows"]
 
 
 @pytest.mark.parametrize("preparation", [PREPARATIONS[0], PREPARATIONS[2], PREPARATIONS[5]])

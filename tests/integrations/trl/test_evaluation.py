@@ -6,7 +6,7 @@ from tokguard import GuardedSFTTrainer, GuardError, TokGuardCallback
 
 import kit
 
-SOUND = kit.dataset(kit.text_row, 6)
+SOUND = kit.dataset(lambda i: kit.text_row(100 + i), 6)
 NULL = kit.dataset(kit.text_row, 6, {4: {"text": None}})
 prepares_later = kit.needs("trl", (1, 0), "the preparation of a dataset passed to evaluate()")
 

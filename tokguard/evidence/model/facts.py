@@ -11,9 +11,10 @@ import numpy as np
 from tokguard.evidence import Unavailable
 from tokguard.evidence.model.untrained import FrozenLayer, Untrained, find_untrained
 from tokguard.evidence.rows.row_set import NO_ROWS, RowSet
+from tokguard.evidence.sequences.endings import own_stop
 from tokguard.evidence.sequences.scan import SequenceScan
-from tokguard.evidence.sequences.special_ids import ABSENT, SpecialIds
 from tokguard.evidence.tokenizer.flags import shipped_tokens
+from tokguard.evidence.tokenizer.special_ids import ABSENT, SpecialIds
 from tokguard.isolation.forward import forward, obstacle_to_calling
 from tokguard.upstream import sft, weights
 from tokguard.upstream.tokenizer import added_tokens, media_tokens
@@ -148,6 +149,10 @@ class ModelFacts:
     def ending(self) -> int:
         """The token that the rows teach the model to end an answer with."""
         special_ids = self.special_ids
+        if (own := own_stop(self.sequences)) != ABSENT:
+            return own
+        if len(self.sequences.at_the_loss.marks["hands-over"]):
+            return special_ids.handover
         if special_ids.terminator != ABSENT and self.sequences.holds(special_ids.terminator, as_target=True):
             return special_ids.terminator
         return special_ids.eos if self.sequences.holds(special_ids.eos, as_target=True) else ABSENT

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tokguard.evidence.rows.inspection import CALL_KEYS, REASONING_KEYS, Inspector
+from tokguard.evidence.rows.inspection import CALL_KEYS, REASONING_KEYS, WEIGHT_KEYS, Inspector
 from tokguard.evidence.rows.table import is_list, is_text
 
 Mask = NDArray[np.bool_]
@@ -41,7 +41,10 @@ def sift(batch: Any, inspector: Inspector) -> tuple[Mask, Hashes | None]:
         odd, shape = _sift_messages(column, keys, inspector.watched)
         suspect, shapes = suspect | odd, shapes * np.uint64(31) + shape
     if "tools" in batch.schema.names:
-        shapes = shapes * np.uint64(2) + _mask(batch.column("tools").is_null())
+        tools = batch.column("tools")
+        shapes = shapes * np.uint64(2) + _mask(tools.is_null())
+        if is_list(tools.type):  # Their schemas may have gained nulls, and an empty list is rendered like none.
+            suspect |= lengths_of(tools) > 0
     return suspect, shapes
 
 
@@ -61,6 +64,9 @@ def _sift_messages(column: Any, keys: tuple[str, str], watched: Sequence[str]) -
     odd |= _mask(pc.match_substring_regex(contents, pattern))
     for key in fields.keys() & {*CALL_KEYS, *REASONING_KEYS}:
         odd |= _mask(fields[key].is_valid())
+    for key in fields.keys() & {*WEIGHT_KEYS}:
+        off = np.array([value is not None and value == 0 for value in fields[key].to_pylist()], dtype=bool)
+        odd |= off & ~_mask(pc.is_in(roles, pa.array(["user", "system"], roles.type)))
     coded = roles.fill_null("").dictionary_encode()
     codes = np.array([zlib.crc32(role.encode()) for role in coded.dictionary.to_pylist()], dtype=np.uint64)
     ends = np.cumsum(lengths)

@@ -47,8 +47,24 @@ class Formatting:
         with self.reach.run_ahead():
             return [self._text_of(copy.deepcopy(row)) for _, row in rows.each(rows.columns, few)]
 
+    def text_for(self, row: Row) -> str:
+        """Only of a formatter that is not watched."""
+        with self.reach.run_ahead():
+            return self._text_of(copy.deepcopy(row))
+
+    def columns_passed_over(self, rows: Rows) -> list[str]:
+        """Columns of text that it reads, and whose words make no difference to what it returns."""
+        few = [rows.row(position, rows.columns) for position in rows.spread(4)]
+        read = [name for name in self._columns_asked_for(rows) if all(isinstance(row[name], str) for row in few)]
+        texts = list(map(self.text_for, few))
+        same = [name for name in read if [self.text_for(row | {name: f"Zq {row[name][::-1]}"}) for row in few] == texts]
+        return [name for name in same if name in self._constants and all(texts) and len({row[name] for row in few}) > 2]
+
     def columns_read(self, rows: Rows) -> list[str]:
         """Or all of them, if that cannot be told."""
+        return self._columns_asked_for(rows) or rows.columns
+
+    def _columns_asked_for(self, rows: Rows) -> list[str]:
         read = set(self._constants) if self.watched else set()
 
         class Noting(dict[str, Any]):
@@ -63,7 +79,7 @@ class Formatting:
         with self.reach.run_ahead():
             for position in () if self.watched else rows.spread(4):
                 self._text_of(Noting(copy.deepcopy(rows.row(position, rows.columns))))
-        return [name for name in rows.columns if name in read] or rows.columns
+        return [name for name in rows.columns if name in read]
 
     def printed_nulls(self, rows: Rows, columns: list[str]) -> Iterator[tuple[str, Positions]]:
         """For each column, the rows whose null it turns into the word None, as an f-string does without complaint."""

@@ -8,11 +8,13 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from tokguard.evidence.rows.columns import Columns
+from tokguard.evidence.rows.fault import Fault
 from tokguard.evidence.rows.roles import meant_role
 from tokguard.evidence.rows.table import Row, Rows, in_a_batch_of_one
+from tokguard.evidence.rows.tool_calls import call_faults
 from tokguard.evidence.tokenizer.flags import shipped_tokens
 from tokguard.evidence.tokenizer.template import MARKER, Message, Template
 from tokguard.text import clipped
@@ -21,21 +23,17 @@ from tokguard.upstream.tokenizer import added_tokens
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 CALL_KEYS = ("tool_calls", "function_call")
 THINKING = ("<think>", "</think>")
+WEIGHT_KEYS = ("weight", "train", "training", "trainable")
 OPTION_COLUMNS = ("tools", "chat_template_kwargs")
 
+_RENAME_THE_KEY = "store its words under `text`, or make the content one string"
 _SAID = ("role", "content", *CALL_KEYS, *REASONING_KEYS)
 _WRITTEN_BY_USERS = re.compile(r"think|reason|tool_?(call|response)|image|video|audio", re.IGNORECASE)
 _TESTED_FOR = re.compile(r"""(?:split|replace|startswith|endswith)\(\s*(['"])([^'"\\]{3,40})\1""")
 
 
-class Fault(NamedTuple):
-    kind: Literal["bad", "empty", "marker", "special", "role", "dropped"]
-    what: str
-    """Words for a message. They never quote the row."""
-    fix: str = ""
-
-
 _UNANSWERED = Fault("empty", "the conversation has no assistant turn")
+UNWANTED = Fault("unwanted", "an answer is marked as not to be trained on")
 
 
 class Shape(NamedTuple):
@@ -50,6 +48,8 @@ class Shape(NamedTuple):
 class Inspector:
     columns: Columns
     template: Template | None
+    nulls_stay: bool = False
+    """The template is given the keys that are null."""
 
     def inspect(self, row: Row) -> tuple[set[Fault], Hashable]:
         """The row's faults, and its shape if it is a conversation that can be rendered."""
@@ -70,6 +70,10 @@ class Inspector:
         options = (bool(row.get("tools")), repr(row.get("chat_template_kwargs")))
         answered = meant_role(messages[-1]["role"]) in ("assistant", None)
         shape = Shape(answered, (signs[0], *signs[-2:], pairs), options)
+        if row.get("tools") or any(message.get(key) for message in messages for key in CALL_KEYS):
+            faults.update(call_faults(messages, row.get("tools"), nulls_stay=self.nulls_stay))
+        if any(map(is_unwanted, messages)):
+            faults.add(UNWANTED)
         return faults | set(self._answer_faults(row, messages)), shape
 
     def columns_read(self, rows: Rows) -> list[str]:
@@ -163,6 +167,8 @@ class Inspector:
                 yield Fault("bad", "a message's content is null")
             elif not isinstance(content, str | list | None) and meant_role(message.get("role")) != "tool":
                 yield Fault("bad", f"a message's content is {_a(content)}, not text")
+            elif isinstance(content, list) and any(map(_lacks_its_text, content)):
+                yield Fault("bad", "a content part of the type `text` has no key `text`", _RENAME_THE_KEY)
 
     def _answer_faults(self, row: Row, messages: list[Message]) -> Iterator[Fault]:
         taught = row["completion"] if len(self.columns.names) > 1 else messages
@@ -173,6 +179,17 @@ class Inspector:
             said = any(text.strip() for text in texts(message.get("content")))
             if role == "assistant" and not said and not any(map(message.get, (*CALL_KEYS, *REASONING_KEYS))):
                 yield Fault("empty", "an answer is blank")
+
+
+def is_unwanted(message: Message) -> bool:
+    off = any(message.get(key) is not None and message[key] == 0 for key in WEIGHT_KEYS)
+    return off and meant_role(message.get("role")) == "assistant"
+
+
+def _lacks_its_text(part: Any) -> bool:
+    if not isinstance(part, dict) or part.get("type") != "text" or part.get("text") is not None:
+        return False
+    return any(isinstance(value, str) and value for key, value in part.items() if key != "type")
 
 
 def texts(content: Any) -> list[str]:

@@ -9,14 +9,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tokguard.evidence.rows.inspection import REASONING_KEYS, Fault
+from tokguard.evidence.rows.fault import Fault
+from tokguard.evidence.rows.inspection import REASONING_KEYS, texts
 from tokguard.evidence.rows.roles import STANDARD, meant_role
 from tokguard.evidence.rows.table import Row
+from tokguard.evidence.rows.tool_calls import declared_tools, functions_called
 from tokguard.evidence.tokenizer.template import Message, Template
 from tokguard.text import clipped
 from tokguard.upstream import sft
 
 _ANOTHER_TEMPLATE = "use a chat template that writes {}"
+_AS_TOOL_CALLS = 'store each as `tool_calls`: [{"type": "function", "function": {"name": ..., "arguments": {...}}}]'
 _PART_AS_CODE = re.compile(r"""['"]type['"]: ['"]text['"]""")
 _THINK_TAG = re.compile(r"(</?think>)")
 
@@ -72,6 +75,7 @@ class _Rendering:
         yield from self._roles()
         mangled = list(self._mangled())
         yield from mangled
+        yield from self._tools()
         answers = [i for i, message in enumerate(self.messages) if meant_role(message["role"]) == "assistant"]
         tagged = [self._tagged(m, i, taught=[i] == answers[-1:]) for i, m in enumerate(self.messages)]
         text = _squeezed(self.attempt(tagged) or "")
@@ -83,6 +87,16 @@ class _Rendering:
             if cut is None or not _survives(piece, _squeezed(self.attempt(tagged[: cut + 1]) or "")):
                 shown = re.sub(r"Zq\d+qZ", "", piece.texts[0])
                 yield Fault("dropped", f"the chat template drops {piece.what}", piece.fix), clipped(shown)
+
+    def _tools(self) -> Iterator[tuple[Fault, str]]:
+        """They count as shown where a message describes them."""
+        names = list(declared_tools(self.row.get("tools")))
+        told = " ".join(text for m in self.messages if m["role"] != "assistant" for text in texts(m.get("content")))
+        if not names or any(name in told for name in names):
+            return
+        if _Rendering(self.template, self.messages, self.row | {"tools": None}, self.stored).text == self.text:
+            fix = _ANOTHER_TEMPLATE.format("`tools`") + ", or describe them in the system prompt"
+            yield Fault("unused", "the chat template has no place for the tools' schemas", fix), clipped(names)
 
     def _roles(self) -> Iterator[tuple[Fault, str]]:
         source = self.template.text
@@ -110,7 +124,7 @@ class _Rendering:
             filled = self.attempt([m | {"content": ""} if m.get("content") is None else m for m in self.messages])
             if filled is not None and self.text.count("None") > filled.count("None"):
                 yield Fault("dropped", "the chat template prints a null content as None", 'store it as ""'), "None"
-        for function in (f for message in self.messages for f in _functions(message)):
+        for function in (f for message in self.messages for f in functions_called(message)):
             arguments = function.get("arguments")
             if isinstance(arguments, str) and '"' in arguments:
                 twice = json.dumps(arguments, ensure_ascii=False)
@@ -137,11 +151,15 @@ class _Rendering:
         if taught and thoughts:
             message |= {key: self._tag(message[key]) for key in thoughts}
             self._expect_reasoning(*(message[key] for key in thoughts))
-        for function in _functions(message):
+        before = len(self.pieces)
+        for function in functions_called(message):
             if isinstance(function.get("name"), str):
                 function["name"] = self._tag_value(function["name"], "tool calls")
             if "arguments" in function:
                 function["arguments"] = self._tag_arguments(function["arguments"])
+        if message.get("function_call") and not message.get("tool_calls"):
+            what = "calls that are given as `function_call`"
+            self.pieces[before:] = [_Piece(piece.texts, what, _AS_TOOL_CALLS) for piece in self.pieces[before:]]
         return message
 
     def _tag_text(self, text: str, what: str, fix: str, answer: bool, taught: bool, cut: int | None) -> str:
@@ -186,13 +204,6 @@ class _Rendering:
         word = re.search(r"\S(?=\s)|\S$", text)
         at = word.end() if word else len(text)
         return f"{text[:at]}Zq{self.tags}qZ{text[at:]}"
-
-
-def _functions(message: Message) -> list[dict[str, Any]]:
-    calls = message.get("tool_calls")
-    calls = [*(calls if isinstance(calls, list) else ()), message.get("function_call")]
-    functions = (call.get("function") or call for call in calls if isinstance(call, dict))
-    return [function for function in functions if isinstance(function, dict)]
 
 
 def _role_fault(role: str) -> Fault:

@@ -45,6 +45,9 @@ class RowSet:
     def count(self) -> int | None:
         return len(self) if self.counted and len(self) else None
 
+    def covers(self, other: RowSet) -> bool:
+        return bool(np.isin(other.positions, self.positions).all())
+
     @property
     def are_all(self) -> bool:
         """All of several rows."""

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from tokguard.evidence import Unavailable
 from tokguard.evidence.rows.columns import Columns
 from tokguard.evidence.rows.fast_scan import sift
+from tokguard.evidence.rows.fault import Fault
 from tokguard.evidence.rows.formatting import Formatting
-from tokguard.evidence.rows.inspection import Fault, Inspector, Shape, texts
+from tokguard.evidence.rows.inspection import UNWANTED, Inspector, Shape, texts
+from tokguard.evidence.rows.left_out import columns_left_out
 from tokguard.evidence.rows.ranks import ALONE, Part, Ranks
 from tokguard.evidence.rows.rendering import render_faults
 from tokguard.evidence.rows.row_set import NO_ROWS, Excerpt, RowsByKey, RowSet
 from tokguard.evidence.rows.table import Positions, Row, Rows, StoredRows
+from tokguard.evidence.tokenizer.template import Message
 from tokguard.text import clipped, is_plain_name
 
 RENDERED_SAMPLE = 16
@@ -55,6 +59,20 @@ class RowScan:
                 first, shown = self._found.excerpts.get(fault) or (int(positions[0]), self._show(positions[0], fault))
                 yield fault, RowSet(positions, self.rows.total, (Excerpt(first, "", shown),))
 
+    @cached_property
+    def at_fault(self) -> Positions:
+        """The rows that are wrong in themselves, or that the template mangles."""
+        faults = self._found.faults
+        kinds = ("bad", "empty", "marker", "role", "dropped")
+        return np.concatenate([NO_ROWS, *(faults[fault] for fault in faults.kinds() if fault.kind in kinds)])
+
+    @property
+    def with_unwanted_turns(self) -> Positions:
+        return self._found.faults[UNWANTED]
+
+    def messages(self, position: int) -> list[Message]:
+        return self.inspector.messages(self.rows.row(position, self.columns.names))
+
     def mentions(self, text: str) -> bool:
         """Whether a few rows hold `text`, as pre-rendered ones hold the template's markers."""
         if self.columns.kind == "unusable":
@@ -91,6 +109,8 @@ class RowScan:
 
     def _show(self, position: int, fault: Fault) -> str:
         row = self.rows.row(position, self._read)
+        if fault.kind == "unused":
+            return clipped(row, 160)
         if fault.kind in ("marker", "special"):
             said = (text for message in self.inspector.messages(row) for text in texts(message.get("content")))
             text = next(text for text in said if fault.what in text)
@@ -120,7 +140,18 @@ def scan_rows(
         for column, positions in formatter.printed_nulls(rows, read):
             name = f"`{column}`" if is_plain_name(column) else "a column"
             found.faults.add(Fault("bad", f"{name} is null, and is formatted as the word None"), positions)
+    for fault, positions in columns_left_out(rows, inspector.columns, formatter, read) if rows.total else ():
+        found.faults.add(fault, positions)
     return RowScan(rows, inspector, formatter, read, found)
+
+
+def without_an_assistant(scan: RowScan) -> RowScan:
+    """After TRL has crashed on a mask for assistant turns: the rows that have none."""
+    found = _Found()
+    for position, row in scan.rows.each(scan.columns.names):
+        if all(message.get("role") != "assistant" for message in scan.inspector.messages(row)):
+            found.faults.add(Fault("fatal", "the conversation has no turn with the role `assistant`"), position)
+    return replace(scan, _found=found)
 
 
 def _inspect(rows: Rows, inspector: Inspector, part: Part, ranks: Ranks) -> _Found:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tokguard.evidence import Unavailable
 from tokguard.evidence.rows.table import in_a_batch_of_one, plain
-from tokguard.evidence.sequences.measure import IGNORED
+from tokguard.evidence.sequences.windows import IGNORED
 
 BATCH_COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids")
 
@@ -44,19 +44,22 @@ class Asked(NamedTuple):
     ids: list[int]
     labels: list[int]
     starts: set[int]
+    attention: list[int]
 
     @classmethod
     def by(cls, item: Any, masks: Sequence[str]) -> Asked:
         ids = plain(item.get("input_ids")) if isinstance(item, Mapping) else None
         if not isinstance(ids, list) or in_a_batch_of_one(ids):
-            return cls([], [], set())
+            return cls([], [], set(), [])
         labels = plain(item.get("labels"))
         if not isinstance(labels, list):
             labels = list(ids)
             for mask in (plain(item[name]) for name in masks if item.get(name) is not None):
                 labels = [label if keep else IGNORED for label, keep in zip(labels, mask, strict=False)]
         restarts = [i for i, position in enumerate(plain(item.get("position_ids")) or ()) if position == 0]
-        return cls(list(ids), list(labels), {0, *restarts, *np.cumsum(plain(item.get("seq_lengths")) or []).tolist()})
+        starts = {0, *restarts, *np.cumsum(plain(item.get("seq_lengths")) or []).tolist()}
+        attention = plain(item.get("attention_mask"))
+        return cls(list(ids), list(labels), starts, attention if isinstance(attention, list) else [])
 
     def offset_in(self, ids: list[int]) -> int | None:
         """Where the row starts in a line of a batch that is padded on one side."""
@@ -140,4 +143,14 @@ def _compare(position: int, row: Asked, line: Line) -> Collated:
         attention = (
             [1] * len(ids) if spare == 1 and not padding_masked else [0] * offset + [1] * size + [0] * (spare - offset)
         )
-    return Collated(position, ids, labels, attention, padding_masked and not changed, unmasked=IGNORED in changed)
+    hides_alike = _holes(attention[offset : offset + size]) == _holes(row.attention)
+    unchanged = padding_masked and not changed
+    return Collated(position, ids, labels, attention, unchanged and hides_alike, unmasked=IGNORED in changed)
+
+
+def _holes(attention: list[int]) -> list[int]:
+    """The hidden places that an attended one follows."""
+    if all(attention):
+        return []
+    last = max((at for at, attended in enumerate(attention) if attended), default=0)
+    return [at for at in range(last) if not attention[at]]

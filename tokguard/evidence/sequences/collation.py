@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from typing import Any
 
 from tokguard.evidence import Unavailable
 from tokguard.evidence.rows.table import Positions, Row, Rows
-from tokguard.evidence.sequences.batches import Asked, Batch, Collated
+from tokguard.evidence.sequences.batches import BATCH_COLUMNS, Asked, Batch, Collated
+from tokguard.evidence.sequences.windows import IGNORED
 from tokguard.isolation.code import assigned_by, outcome
 from tokguard.isolation.reach import Reach
 from tokguard.upstream import sft
@@ -113,6 +115,20 @@ class Collation:
         size = min(self.batch_size, 2)
         self._collate([wanted[start : start + size] for start in range(0, len(wanted), size)])
         return [self.results[position] for position in dict.fromkeys(positions) if position in self.results]
+
+    def masks_at_the_end(self, index: int) -> bool:
+        """Whether it masks this id in a made-up row that ends in it. False where it cannot be asked."""
+        ids = [index + 1, index + 2, index]
+        row = {
+            name: [1] * 3 if name == "attention_mask" else ids
+            for name in BATCH_COLUMNS[:3]
+            if name in self.rows.columns
+        }
+        if self.watched or not row:
+            return False
+        with suppress(Unavailable):
+            return Batch(self.collator.tried_on([[row]])[0][0]).lines[0].labels[:3] == [*ids[:2], IGNORED]
+        return False
 
     def _collate(self, groups: list[list[int]]) -> None:
         given = [{position: self.rows.item(position) for position in group} for group in groups]

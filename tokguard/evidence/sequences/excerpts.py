@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tokguard.evidence.rows.row_set import Excerpt
 from tokguard.evidence.sequences.batches import Collated
-from tokguard.evidence.sequences.measure import IGNORED
 from tokguard.evidence.sequences.preparation import Preparation
-from tokguard.evidence.sequences.special_ids import SpecialIds
 from tokguard.evidence.sequences.tokens import read_tokens, spelled
+from tokguard.evidence.sequences.windows import IGNORED
+from tokguard.evidence.tokenizer.special_ids import SpecialIds
 
 _SHOWN = ("input_ids", "labels", "attention_mask")
 

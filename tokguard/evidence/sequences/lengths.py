@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokguard.evidence.rows.row_set import NO_ROWS, RowSet
 from tokguard.evidence.sequences.scan import SequenceScan
 
 _MOST_BINS = 64
@@ -68,6 +69,25 @@ class Lengths:
 
     def _share(self, share: float) -> int:
         return int(self._sorted[round(share * (self.rows - 1))])
+
+
+def longer_than(sequences: SequenceScan, limit: int, *, with_padding: bool) -> RowSet:
+    """The rows whose positions go beyond `limit` as they reach the model."""
+    preparation, collated = sequences.preparation, sequences.collated
+    if preparation.packed and not {"seq_lengths", "position_ids"} & {*preparation.collation.rows.columns}:
+        # The positions run on through all of a packed row.
+        over = [row.position for row in collated if len(row.ids) > limit]
+        return RowSet(np.array(over, dtype=np.int64), None, numbered=False, counted=False)
+    rows, lengths = map(sequences.measures.per_sequence, ("row", "length"))
+    most = preparation.max_length if preparation.packed else preparation.cut.limit
+    suspects = np.setdiff1d(rows[np.minimum(lengths, most or lengths) > limit], preparation.dropped)
+    whole = not preparation.packed and "position_ids" not in sequences.rows.columns
+    sizes = {row.position: len(row.ids if with_padding else row.visible()[0]) for row in collated if whole}
+    if len(suspects) and (tried := sizes.keys() & set(suspects.tolist())) and max(sizes[at] for at in tried) <= limit:
+        return sequences.row_set(NO_ROWS)  # The collator cuts them.
+    if not len(suspects) and sizes and min(sizes.values()) > limit:
+        suspects = np.unique(rows)  # They are padded to one length.
+    return sequences.row_set(suspects)
 
 
 def _power_of_two(least: int) -> int:

@@ -9,7 +9,8 @@ from typing import Any
 from tokguard.evidence.rows.row_set import NO_ROWS
 from tokguard.evidence.rows.table import Positions, Row, Rows, plain
 from tokguard.evidence.sequences.collation import Collation, SeenBatch
-from tokguard.evidence.sequences.measure import Cut
+from tokguard.evidence.sequences.demands import Demands
+from tokguard.evidence.sequences.windows import Cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Preparation:
     """The longest row that the host cut before the scan, if it tells."""
     uncut: bool = False
     """The scanned rows are as long as they were tokenized."""
+    demands: Demands = field(default_factory=Demands)
 
     def on(self, rows: Rows, **changes: Any) -> Preparation:
         """The same for other rows that go to the collator as they are."""

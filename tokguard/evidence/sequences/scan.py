@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import islice
@@ -18,22 +17,27 @@ from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.rows.table import HeldRows, Positions, Rows, in_a_batch_of_one
 from tokguard.evidence.sequences.batches import Collated
 from tokguard.evidence.sequences.collation import CollatorFailure
-from tokguard.evidence.sequences.excerpts import excerpt, unpadded
-from tokguard.evidence.sequences.measure import TOKEN_COLUMNS, Cut, Measures, measure, values_of
+from tokguard.evidence.sequences.excerpts import excerpt
+from tokguard.evidence.sequences.measure import TOKEN_COLUMNS, Measures, measure
 from tokguard.evidence.sequences.preparation import Preparation
-from tokguard.evidence.sequences.special_ids import ABSENT, SpecialIds
+from tokguard.evidence.sequences.windows import IGNORED, Cut, Windows, values_of
+from tokguard.evidence.turns.reader import TurnReader
+from tokguard.evidence.turns.spans import Ints
 
+SHIFTED = "the model takes labels that are shifted already"
 COLLATED_SAMPLE = 256
 OUT_OF_SIGHT = "the rows were prepared out of the guard's sight"
 # What a collator can cause or cure.
 _LABEL_MARKS = (
     *("no-targets", "no-stop", "padding-trained", "double-bos", "double-eos", "no-bos"),
     *("labels-uneven", "labels-differ", "labels-filled", "mask-ignored", "masked"),
+    *("attention-hidden", "first-masked", "stop-masked", "swapped"),
+    *("starts-in-prompt", "ends-in-prompt", "result-taught"),
 )
 
 
 def scan_sequences(
-    preparation: Preparation, special_ids: SpecialIds, raw: RowScan | None = None, ranks: Ranks = ALONE
+    preparation: Preparation, reader: TurnReader, raw: RowScan | None = None, ranks: Ranks = ALONE
 ) -> SequenceScan:
     """Collective."""
     rows = preparation.rows
@@ -41,15 +45,16 @@ def scan_sequences(
     def scan(part: Part) -> Measures:
         columns = _token_columns(rows)
         batches = rows.batches(columns, part=part) if "input_ids" in columns else iter(())
-        return measure(ranks.track(batches, rows.total // part[1]), special_ids, preparation.cut, preparation.masks)
+        return measure(ranks.track(batches, rows.total // part[1]), reader, preparation.cut, preparation.masks)
 
-    return SequenceScan(preparation, special_ids, raw, Measures.merged(ranks.divide(rows.identity, scan)))
+    return SequenceScan(preparation, reader, raw, Measures.merged(ranks.divide(rows.identity, scan)))
 
 
 class SequenceScan:
-    def __init__(self, preparation: Preparation, special_ids: SpecialIds, raw: RowScan | None, own: Measures) -> None:
+    def __init__(self, preparation: Preparation, reader: TurnReader, raw: RowScan | None, own: Measures) -> None:
         """`own` are the measures of the rows before the collator."""
-        self.rows, self.special_ids, self.preparation, self.raw = preparation.rows, special_ids, preparation, raw
+        self.rows, self.preparation, self.raw = preparation.rows, preparation, raw
+        self.reader, self.special_ids = reader, reader.special_ids
         self.collation, self._measures, self._columns = preparation.collation, own, _token_columns(self.rows)
 
     @property
@@ -113,7 +118,7 @@ class SequenceScan:
         spread = np.array(self.collation.rows.spread(COLLATED_SAMPLE))
         more = spread if self.preparation.packed else self._kept(spread)
         rows = HeldRows({row.position: row.as_row() for row in self.collation.run([*self.telling, *more.tolist()])})
-        return Measures.merged([measure(rows.batches(rows.columns), self.special_ids, Cut(), ())])
+        return Measures.merged([measure(rows.batches(rows.columns), self.reader, Cut(), ())])
 
     def marked(self, name: str, show: str | None = None, *, without: Positions = NO_ROWS) -> RowSet:
         """The rows that reach the loss with this mark, with the start or the end of the first one."""
@@ -160,8 +165,11 @@ class SequenceScan:
             return self.preparation.pieces
         lengths, first, last = map(self.measures.per_sequence, ("length", "first", "last"))
         full = lengths == self.longest
-        if full.sum() < max(2, min(0.9 * len(lengths), len(lengths) - 1)) or len(self._measures.marks["masked"]):
+        if full.sum() < max(2, min(0.9 * len(lengths), len(lengths) - 1)):
             return False
+        if len(self._measures.marks["masked"]):  # Examples that were joined, or else whole ones that were cut.
+            holds_stops = not self._measures.targets.isdisjoint(self.special_ids.stops)
+            return holds_stops and not _alike(first[full], 0.5) and not _alike(last[full])
         # Whole rows from one pattern can have one length too, but they also start or end alike.
         if _alike(last[full]) or (_alike(first[full]) and first[full][0] != self.special_ids.bos):
             return False
@@ -193,6 +201,12 @@ class SequenceScan:
         return limit if limit and (self.longest >= limit or not len(self.truncated)) else self.longest
 
     @property
+    def needed_length(self) -> int:
+        """That of the longest row before any cut, as far as the model has positions. 0 if it is not known."""
+        longest = self.longest if self.longest > self.limit else self.preparation.longest_before
+        return min(longest, self.preparation.demands.positions or longest)
+
+    @property
     def dropped(self) -> RowSet:
         if not self.preparation.sees_dropped:
             raise Unavailable(OUT_OF_SIGHT)
@@ -205,27 +219,6 @@ class SequenceScan:
         return self.row_set(rows, "starts" if self.preparation.cut.keep_end else "ends")
 
     @property
-    def without_stop(self) -> RowSet:
-        if not self.in_pieces:
-            excused = NO_ROWS if self.preparation.cut.keep_end else self.truncated
-            if (
-                self.raw
-                and self.preparation.numbered
-                and any(self.holds(i, as_target=True) for i in self.special_ids.stops)
-            ):
-                excused = np.union1d(excused, self.raw.ending_in_a_question)
-            return self.marked("no-stop", "ends", without=excused)
-        held = [stop for stop in self.special_ids.stops if self.holds(stop)]
-        if not held or any(self.holds(stop, as_target=True) for stop in held):
-            return self.row_set(NO_ROWS)
-        return self.marked("no-stop")
-
-    def ends_in_masked_stop(self, chosen: RowSet) -> bool:
-        ids, _ = unpadded(self.preparation, self.special_ids, int(chosen.positions[0]))
-        ending = [index for index in ids[-8:] if index not in self.special_ids.trailing]
-        return bool(ending) and ending[-1] in self.special_ids.stops
-
-    @property
     def is_chat(self) -> bool:
         conversations = self.raw is not None and self.raw.columns.kind == "conversation"
         return conversations or any(self.holds(index) for index in self.special_ids.chat)
@@ -233,8 +226,7 @@ class SequenceScan:
     def spell(self, text: str) -> bool:
         """Whether the first rows hold `text`, in however many tokens."""
         rows = (ids.tolist() for _, ids in islice(self.each(), 4))
-        size = len(self.special_ids.tokenizer)
-        return any(text in self.special_ids.tokenizer.decode([i for i in ids if 0 <= i < size]) for ids in rows)
+        return any(text in self.special_ids.text(ids) for ids in rows)
 
     @property
     def masks_anything(self) -> bool:
@@ -274,42 +266,27 @@ class SequenceScan:
         at_a_limit = longest == self.preparation.max_length or _is_usual_limit(longest)
         return bool((final == longest).all() and (at_a_limit or own.max(initial=0) > longest + 1))
 
+    def cut_by_collator(self, chosen: RowSet) -> bool:
+        """It shortens the first of these rows. Or it tokenizes, and they all have the same number of targets or ids."""
+        collated = [row for at, row in self.collation.results.items() if at in chosen.positions and not row.unchanged]
+        sizes = [(len(ids), len(labels) - labels.count(IGNORED)) for ids, labels in map(Collated.visible, collated)]
+        if collated and "input_ids" in self._columns:
+            own = self._measures.per_sequence("length")[self._measures.per_sequence("row") == collated[0].position]
+            return sizes[0][0] < min(own.sum(), self.preparation.cut.limit or np.inf)
+        some_stop = len(collated) < len(self.collation.results)
+        return len(sizes) > 1 and any(
+            len(set(side)) == 1 and (some_stop or _is_usual_limit(side[0])) for side in zip(*sizes, strict=True)
+        )
+
+    @property
+    def collator_masks_pad(self) -> bool:
+        """Whether it would mask a stop token that is also the pad token."""
+        return self.collation.masks_at_the_end(self.special_ids.pad)
+
     def fills_the_limit(self, chosen: RowSet) -> bool:
         """Whether any of these rows is as long as max_length."""
         lengths = self.measures.per_sequence("length")[np.isin(self.measures.per_sequence("row"), chosen.positions)]
         return bool(lengths.max(initial=0) >= (self.preparation.max_length or np.inf))
-
-    @cached_property
-    def unknown(self) -> RowSet:
-        special_ids = self.special_ids
-        if special_ids.unk in (ABSENT, special_ids.eos, special_ids.bos) or not self.holds(special_ids.unk):
-            return self.row_set(NO_ROWS)
-        rows = self.rows_with(lambda ids: ids == special_ids.unk, inner=special_ids.unk == special_ids.pad)
-        if self.raw and self.raw.columns.kind != "tokens" and self.preparation.numbered:
-            written = [at for at, text in self.raw.content(rows).items() if special_ids.name(special_ids.unk) in text]
-            rows = _except(rows, np.array(written))
-        elif not self.raw and special_ids.unk in special_ids.stops:
-            rows = NO_ROWS
-        return self.row_set(rows, "holds")
-
-    @cached_property
-    def collapsed(self) -> RowSet:
-        if self.raw is None or not self.preparation.numbered:
-            raise Unavailable(OUT_OF_SIGHT)
-        digests = self.measures.per_sequence("digest")
-        ordered = np.sort(digests)
-        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-        suspects = self._kept(np.unique(self.measures.per_sequence("row")[np.isin(digests, repeated)]))
-        groups: dict[int, list[int]] = defaultdict(list)
-        for position, ids in self.each(suspects) if len(suspects) else ():
-            groups[hash(ids.tobytes())].append(position)
-        twins = list(groups.values())
-        for read in (self.raw.content, self.raw.gists):  # The first is the faster, and clears exact duplicates.
-            twins = [group for group in twins if len(group) > 1]
-            said = read(np.array([at for group in twins for at in group], dtype=np.int64)) if twins else {}
-            twins = [group for group in twins if len({said[at] for at in group}) > 1]
-        found = [at for group in twins for at in group]
-        return self.row_set(np.array(sorted(found), dtype=np.int64), "starts")
 
     def holds(self, index: int, *, as_target: bool = False) -> bool:
         """For added and special tokens only."""
@@ -337,6 +314,17 @@ class SequenceScan:
             found.append(positions[after > first])
         return self._kept(np.sort(np.concatenate(found)))
 
+    def with_digests(self, digests: Ints) -> Iterator[tuple[int, tuple[int, bytes]]]:
+        """The sequences that have one of these: the row of each, its length before any cut, and its ids."""
+        if "input_ids" not in self._columns:
+            raise Unavailable("only the collator tokenizes the rows")
+        rows = self._measures.per_sequence("row")[np.isin(self._measures.per_sequence("digest"), digests)]
+        for batch, positions in self.rows.batches(self._columns, only=self._kept(np.unique(rows))):
+            windows = Windows(batch, positions, self.preparation.cut, self.special_ids)
+            for at in np.flatnonzero(np.isin(windows.digests(), digests)) if len(windows.ids) else ():
+                ids = windows.ids[windows.starts[at] : windows.ends[at]].astype(np.int64)
+                yield int(windows.rows[at]), (int(windows.lengths[at]), ids.tobytes())
+
     def _flat(self, only: Positions | None) -> Iterator[tuple[Any, Any, Positions]]:
         rows = self.rows
         if "input_ids" not in self._columns:
@@ -362,5 +350,5 @@ def _except(positions: Positions, others: Positions) -> Positions:
     return positions[~np.isin(positions, others)] if len(others) else positions
 
 
-def _alike(values: Any) -> bool:
-    return bool(np.unique(values, return_counts=True)[1].max() >= 0.9 * len(values))
+def _alike(values: Any, share: float = 0.9) -> bool:
+    return bool(np.unique(values, return_counts=True)[1].max() >= max(share * len(values), 2))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from tokguard.evidence.sequences.endings import own_stop
 from tokguard.evidence.sequences.scan import SequenceScan
-from tokguard.evidence.sequences.special_ids import ABSENT
+from tokguard.evidence.tokenizer.special_ids import ABSENT
 from tokguard.text import percent
 
 
@@ -15,6 +16,8 @@ def summarize(sequences: SequenceScan) -> str:
         return ", ".join([*parts, f"in pieces of up to {sequences.longest:,}"])
     parts.append(f"{percent(len(sequences.truncated), total)} of rows truncated")
     stops = [(count, stop) for stop, count in measures.stops.items() if stop != ABSENT]
+    if (own := own_stop(sequences)) != ABSENT:
+        stops.append((len(measures.marks[f"ends-in {own}"]), own))
     name = sequences.special_ids.name(max(stops)[1]) if len(stops) == 1 else "stop token"
     parts.append(f"{percent(sum(count for count, _ in stops), measures.sums['sequences'])} end in a trained {name}")
     return ", ".join(parts)

@@ -38,6 +38,16 @@ class Template:
         """The Jinja source; of all templates, if there are several by name."""
         return str(self.source or getattr(self._owner, "chat_template", None) or "")
 
+    @cached_property
+    def saved(self) -> Template:
+        """The one that is saved with the tokenizer, if there is one."""
+        own = Template(self._owner)
+        return own if self.source and own.exists else self
+
+    @property
+    def differs_from_saved(self) -> bool:
+        return self.saved.text != self.text
+
     @property
     def exists(self) -> bool:
         return bool(self.text) or renders_without_template(self.tokenizer)
@@ -80,6 +90,11 @@ class Template:
         return (self.render_turns(_QUESTION, _ANSWER) or "").rpartition(_ANSWER)[2]
 
     @cached_property
+    def between_turns(self) -> str:
+        """From an answer to the next question."""
+        return (self.exchange or "").partition(_ANSWER)[2].partition(_FOLLOW_UP)[0]
+
+    @cached_property
     def after_tool_call(self) -> str:
         call = {"type": "function", "function": {"name": "probe", "arguments": {"value": _ANSWER}}}
         turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": "", "tool_calls": [call]}]
@@ -91,7 +106,7 @@ class Template:
 
     @cached_property
     def terminator(self) -> Terminator | None:
-        """The first marker after the last answer. None if the template writes none."""
+        """The EOS if it follows every answer, or else the first marker after the last one, if there is any."""
         tail = self.after_answer
         known = {token.content for token in added_tokens(self.tokenizer).values()} | {self.tokenizer.eos_token}
         found = [
@@ -102,7 +117,9 @@ class Template:
             found = [(0, 0, lookalike.group())]
         if not found:
             return None
-        marker = min(found)[2]
+        marker, eos = min(found)[2], self.tokenizer.eos_token
+        if eos and eos in tail and self.between_turns.startswith(tail.partition(eos)[0] + eos):
+            marker = eos  # The markers before it only close the answer.
         index = self.tokenizer.convert_tokens_to_ids(marker) if marker in known else None
         if index is not None and self.tokenizer.convert_ids_to_tokens(index) == marker:
             return Terminator(marker, (index,))

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 
 from tokguard.evidence import Unavailable
 from tokguard.evidence.rows.columns import Columns
-from tokguard.evidence.rows.inspection import CALL_KEYS, REASONING_KEYS, Fault, Inspector
+from tokguard.evidence.rows.fault import Fault
+from tokguard.evidence.rows.inspection import CALL_KEYS, REASONING_KEYS, Inspector
 from tokguard.evidence.rows.table import HeldRows, Row, Rows, StoredRows, is_list, is_text
 from tokguard.evidence.tokenizer.template import Message, Template
 from tokguard.upstream import axolotl

@@ -21,6 +21,7 @@ Numbering = Callable[[int], tuple[str, int] | None]
 """From a position among the scanned rows to the dataset and the row that it came from, if that is known."""
 
 _ANOTHER_PLUGIN = "check the collator, if another plugin supplies it"
+_CHAT_TEMPLATE = "use `type: chat_template`; or save the format of these rows as the template, with `chat_template:`"
 WORDS = {
     fixes.REPAIR_FIRST: "leave `repair` on, and run `axolotl preprocess` again",
     fixes.SET_TOKEN: "name a token that the model knows: `special_tokens: {{{role}: ...}}`",
@@ -32,6 +33,7 @@ WORDS = {
     ),
     fixes.OR_REMOVE_ROWS: ", or remove them",
     fixes.RAISE_LIMIT: "raise `sequence_len:` to {length:,}",
+    fixes.LOWER_LIMIT: "set `sequence_len:` to {length:,}",
     fixes.RAISE_SOME_LIMIT: "raise `sequence_len:`",
     fixes.CHECK_ROWS: "check the answers of these rows and `roles_to_train:`, or remove them",
     fixes.OWN_COLLATOR: _ANOTHER_PLUGIN,
@@ -39,6 +41,11 @@ WORDS = {
     fixes.COLLATOR_THAT_KEEPS_STOP: _ANOTHER_PLUGIN,
     fixes.UNMASK_STOP: 'set `eot_tokens: ["{stop}"]`, and leave `train_on_eos:` at `turn`',
     fixes.APPEND_STOP: "end each answer with {stop}, in the template or in the rows",
+    fixes.USE_MESSAGES: _CHAT_TEMPLATE,
+    fixes.APPLY_TEMPLATE: _CHAT_TEMPLATE,
+    fixes.ONE_TEMPLATE: "set `chat_template:` once, for the whole run, and not on a dataset",
+    fixes.WITHOUT_BOS: "use `type: chat_template`",
+    fixes.MASK_RESULTS: "take `tool` out of `roles_to_train:`",
     fixes.TRAIN_EMBEDDINGS: "train the embeddings: `lora_modules_to_save: [{inputs}, {outputs}]`",
     fixes.SET_EOS: "set `special_tokens: {{eos_token: {token!r}}}`",
 }

@@ -10,6 +10,7 @@ from tokguard.host import Host
 from tokguard.report import Finding
 from tokguard.rules import fixes
 
+_CHAT_TEMPLATE = "pass conversations with --dataset_conversation_field; or save this format with --chat_template"
 WORDS = {
     fixes.REPAIR_FIRST: "leave `repair` on, and tokenize the data again",
     fixes.ADD_TOKEN: "--add_special_tokens {token!r}",
@@ -19,10 +20,13 @@ WORDS = {
     fixes.FILTER_FIRST: "drop unwanted rows with a FILTER handler first",
     fixes.OR_REMOVE_ROWS: ", or remove them",
     fixes.RAISE_LIMIT: "raise --max_seq_length to {length:,}",
+    fixes.LOWER_LIMIT: "set --max_seq_length to {length:,}",
     fixes.RAISE_SOME_LIMIT: "raise --max_seq_length",
     fixes.CHECK_MARKER: "check that the text of --response_template is in these rows, as tokens",
     fixes.COLLATOR_THAT_KEEPS_STOP: "give the tokenizer a pad token of its own, or drop --tokenizer_name_or_path",
     fixes.APPEND_STOP: "end the template with {{{{ eos_token }}}}, or the text with {stop}",
+    fixes.USE_MESSAGES: _CHAT_TEMPLATE,
+    fixes.APPLY_TEMPLATE: _CHAT_TEMPLATE,
     fixes.TRAIN_EMBEDDINGS: "train the embeddings: --modules_to_save {inputs} {outputs}",
 }
 FMS = Host(WORDS)

@@ -52,6 +52,8 @@ class GuardMixin(_Trainer):
         self.add_callback(TokGuardCallback._of(self._guard))
         with self._guard.hook():
             self._guard.adopt(self.processing_class)
+            if any(map(is_own, sft.loss_functions(self))):
+                self._guard.expect_own_loss()
             preparation.check_raw(self._guard.raw_setting(SFT, self.args, formatter, sft.training_template(self)))
             # A trainer that builds its own dataloader may collate in its own way, so it is judged once that exists.
             if type(self).get_train_dataloader is Trainer.get_train_dataloader and preparation.can_check(

@@ -22,6 +22,14 @@ class Spans:
         self._starts, self._ends = np.append(edges[::2], size), np.append(0, edges[1::2])
         self._sums = np.append(0, np.cumsum(edges[1::2] - edges[::2]))
 
+    @property
+    def starts(self) -> Ints:
+        return self._starts[:-1]
+
+    @property
+    def ends(self) -> Ints:
+        return self._ends[1:]
+
     def count(self, starts: Ints, ends: Ints) -> Ints:
         return np.maximum(self._count_before(ends) - self._count_before(starts), 0)
 

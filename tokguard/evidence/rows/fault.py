@@ -1,0 +1,13 @@
+"""One thing that is wrong with a raw row."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+
+class Fault(NamedTuple):
+    kind: Literal["bad", "empty", "marker", "special", "role", "dropped", "unused", "call", "unwanted", "fatal"]
+    """Content is "dropped" by the template, or "unused" where the user may mean that. A "fatal" row has crashed TRL."""
+    what: str
+    """Words for a message. They never quote the row."""
+    fix: str = ""

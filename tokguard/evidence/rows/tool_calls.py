@@ -1,0 +1,120 @@
+"""A conversation's tool calls, against the tools that it declares."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import Any
+
+from tokguard.evidence.rows.fault import Fault
+from tokguard.evidence.tokenizer.template import Message
+
+_AS_JSON = 'build the dataset with on_mixed_types="use_json" (or Features with Json()), or store `tools` as JSON text'
+_BROKEN = {
+    "required": "lack an argument that the tool requires",
+    "additionalProperties": "have an argument that the tool does not take",
+    "type": "have an argument of another type than the tool's schema names",
+    "enum": "have a value that the tool's schema does not list",
+}
+
+
+def functions_called(message: Message) -> list[dict[str, Any]]:
+    calls = message.get("tool_calls")
+    calls = [*(calls if isinstance(calls, list) else ()), message.get("function_call")]
+    functions = (call.get("function") or call for call in calls if isinstance(call, dict))
+    return [function for function in functions if isinstance(function, dict)]
+
+
+def declared_tools(tools: Any) -> dict[str, dict[str, Any]]:
+    """By name. Empty where the column holds anything but tools."""
+    listed = _parsed(tools)
+    functions = (
+        (tool.get("function") or tool for tool in map(_parsed, listed) if isinstance(tool, dict))
+        if isinstance(listed, list)
+        else ()
+    )
+    return {f["name"]: f for f in functions if isinstance(f, dict) and isinstance(f.get("name"), str)}
+
+
+def call_faults(messages: list[Message], tools: Any, *, nulls_stay: bool) -> Iterator[Fault]:
+    """Unless `nulls_stay`, the trainer drops the keys that are null."""
+    declared = declared_tools(tools)
+    schemas = {name: _parsed(tool.get("parameters") or tool.get("input_schema")) for name, tool in declared.items()}
+    merged = nulls_stay and any(None in _properties(schema).values() for schema in schemas.values())
+    for function in (function for message in messages for function in functions_called(message)):
+        name, given = function.get("name"), function.get("arguments")
+        arguments = _parsed(given) if given else {}
+        schema = schemas.get(name) if isinstance(name, str) else None
+        if not isinstance(arguments, dict):
+            yield Fault("call", "the arguments of a tool call are not a JSON object", "store them as a dict")
+        elif declared and (not isinstance(name, str) or name not in declared):
+            yield Fault(
+                "call",
+                "a call goes to a tool that its row does not declare",
+                "add the tool to `tools`, or correct the name",
+            )
+        elif isinstance(given, dict) and any(_is_filler(key, value, schema) for key, value in given.items()):
+            merged = merged or nulls_stay
+        elif isinstance(schema, dict):
+            yield from _against(schema, arguments if nulls_stay else _without_nulls(arguments))
+    if merged:
+        yield Fault("call", "tools or their calls have null arguments that belong to other rows' tools", _AS_JSON)
+
+
+def _is_filler(key: str, value: Any, schema: Any) -> bool:
+    """Arrow gives each dict in a column the keys of all the others."""
+    return value is None and isinstance(schema, dict) and _properties(schema).get(key) is None
+
+
+def _properties(schema: Any) -> dict[str, Any]:
+    found = schema.get("properties") if isinstance(schema, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def _against(schema: dict[str, Any], arguments: dict[str, Any]) -> list[Fault]:
+    try:
+        broken = next(_validator(json.dumps(schema)).iter_errors(arguments), None)
+    except Exception:  # Many datasets write schemas in a dialect of their own, or refer to others. That proves nothing.
+        return []
+    if broken is None:
+        return []
+    what = _BROKEN.get(str(broken.validator), "have arguments that break the tool's schema")
+    return [Fault("call", f"tool calls {what}", "correct the calls, or the schemas in `tools`")]
+
+
+@lru_cache(maxsize=4096)
+def _validator(schema: str) -> Any:
+    """Its registry is empty, so no `$ref` is fetched."""
+    from referencing import Registry
+
+    return _validator_class()(_without_nulls(json.loads(schema)), registry=Registry())
+
+
+@cache
+def _validator_class() -> Any:
+    """Without patterns, since one from a data file can take for ever to match."""
+    from jsonschema import Draft202012Validator, validators
+
+    def unchecked(*_: Any) -> tuple[()]:
+        return ()
+
+    def only_named(validator: Any, allowed: Any, instance: Any, schema: dict[str, Any]) -> Any:
+        usual = Draft202012Validator.VALIDATORS["additionalProperties"]
+        return () if "patternProperties" in schema else usual(validator, allowed, instance, schema)
+
+    keywords = dict.fromkeys(("pattern", "patternProperties", "unevaluatedProperties"), unchecked)
+    return validators.extend(Draft202012Validator, keywords | {"additionalProperties": only_named})
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _parsed(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None

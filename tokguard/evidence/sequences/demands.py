@@ -1,0 +1,17 @@
+"""What a model and its loss ask of the rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Demands:
+    positions: int | None = None
+    """The longest row that the model is made for."""
+    fails_beyond: bool = False
+    """It looks its positions up in a table."""
+    shifted_labels: bool = False
+    """It compares each position with its own label, and not with the next one."""
+    own_loss: bool = False
+    """The user's code computes the loss, and may want the labels either way."""

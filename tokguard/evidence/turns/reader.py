@@ -1,0 +1,57 @@
+"""All that is read from the turns of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tokguard.evidence.tokenizer.special_ids import SpecialIds
+from tokguard.evidence.turns.answers import Answers
+from tokguard.evidence.turns.grammar import Grammar, grammar_of
+from tokguard.evidence.turns.lexer import Tokens
+from tokguard.evidence.turns.masks import mask_sightings
+from tokguard.evidence.turns.prompts import prompt_sightings
+from tokguard.evidence.turns.shared_header import masked_after_the_header
+from tokguard.evidence.turns.sightings import Sighting
+from tokguard.evidence.turns.strays import Tails, stray_bos
+
+
+class TurnReader:
+    """It learns a template once, so a run keeps one."""
+
+    def __init__(self, special_ids: SpecialIds) -> None:
+        self.special_ids, self._tails = special_ids, Tails(special_ids)
+
+    @cached_property
+    def grammar(self) -> Grammar | None:
+        return grammar_of(self.special_ids.template, self.special_ids)
+
+    @cached_property
+    def first_ids(self) -> set[int]:
+        """Those with which a server's request may start."""
+        special_ids = self.special_ids
+        unframed = self.grammar is not None and special_ids.opening[:1] != [special_ids.bos]
+        others = [self.grammar.system_opening, *self.grammar.openings] if self.grammar and unframed else []
+        return {index for run in (special_ids.opening, *others) for index in run[:1]}
+
+    def sightings(self, tokens: Tokens) -> Iterator[Sighting]:
+        without_turns = np.arange(len(tokens.starts))
+        if self.grammar:
+            answers = Answers(tokens, self.grammar)
+            yield from prompt_sightings(answers)
+            yield from mask_sightings(answers)
+            without_turns = np.flatnonzero(~tokens.flags(answers.owners))
+        if tokens.targets is not None:
+            yield from masked_after_the_header(tokens, without_turns, self.special_ids)
+        if not (self.grammar and self.grammar.headers.bos_is_a_marker):
+            yield from stray_bos(tokens, self.special_ids)
+        yield from self._tails.sightings(tokens)
+
+    def prompt_ends(self, ids: Sequence[int]) -> list[int]:
+        """Where the prompt of a server ends in one row, for each answer that follows all of it."""
+        if self.grammar is None or not ids:
+            return []
+        answers = Answers(Tokens.of(ids), self.grammar)
+        return answers.served[answers.as_served].tolist()

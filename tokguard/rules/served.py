@@ -1,0 +1,210 @@
+"""Rules that hold a row against what a server will send."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tokguard.evidence.rows.scan import RowScan
+from tokguard.evidence.sequences.overlap import Overlap
+from tokguard.evidence.sequences.served import Mismatch, Served
+from tokguard.report import Severity
+from tokguard.rules import fixes
+from tokguard.rules.declare import Problem, Scale, also, rule
+from tokguard.rules.fixes import Help
+from tokguard.rules.rows import empty_content
+
+_OF_A_FORMAT = ("stray-token", "mask-misplaced", "bos-missing", "empty-content")
+
+
+@rule("prompt-mismatch", Scale.WARNING)
+def prompt_mismatch(served: Served) -> Iterator[Problem]:
+    """The ids before an answer are not those that a server will send.
+
+    A server renders the saved chat template with its generation prompt. A model that was tuned on another template,
+    on bare prompts, or without a think block that the server opens, meets a prompt that it has never seen. The turns
+    are read back from the ids, so this holds however the rows were made.
+
+    Plain documents are no alarm, and nor is a template that writes earlier answers in a shorter form. These are notes:
+    a BOS that the tokenizer adds and the template lacks, a minority of answers whose first whitespace merges with the
+    header, and a generation prompt that an option explains where the rows' `chat_template_kwargs` are out of sight.
+    """
+    for found in served.mismatches:
+        cause, advice = _of_a_mismatch(found, served)
+        yield Problem(
+            "the server will send another prompt than the one trained on",
+            rows=found.rows,
+            excerpts=found.lines,
+            cause=cause,
+            help=advice,
+            at_most=Severity.NOTE if _is_minor(found, served) else Severity.WARNING,
+            explains=_OF_A_FORMAT if found.kind in ("bare", "format", "opening", "header") else (),
+        )
+
+
+def _of_a_mismatch(found: Mismatch, served: Served) -> tuple[str, Help]:
+    if found.option:
+        name, value = found.option
+        return (
+            f"the rows are as the template writes them with {name}={value!r}, and a server sends its default",
+            f"start tokenizer.chat_template with {{% set {name} = {value!r} %}}; or serve with that option, "
+            "and say so in a `chat_template_kwargs` column",
+        )
+    one_template = fixes.ONE_TEMPLATE if served.conversations else fixes.APPLY_TEMPLATE
+    prompt = f"take {found.served!r} out of the generation prompt in tokenizer.chat_template"
+    words: dict[str, tuple[str, Help]] = {
+        "bare": ("the rows are not in the chat template, which a server applies", fixes.USE_MESSAGES),
+        "format": ("the rows are in another format than the saved chat template's", one_template),
+        "opening": ("the rows do not start as the chat template starts a conversation", one_template),
+        "system": ("the template that trains writes another system prompt than the saved one", one_template),
+        "header": ("the header of a turn is missing, or is not the chat template's", one_template),
+        "bos": ("the rows start with a BOS, and the chat template writes none", fixes.WITHOUT_BOS),
+        "think": (
+            "the generation prompt opens a think block, and no answer has one",
+            f"{prompt}, or train on answers with reasoning that the template keeps",
+        ),
+        "merged": (
+            "the prompt's last token merges with the start of the answer",
+            f"strip the whitespace that starts these answers; if there is none, {prompt}",
+        ),
+        "prompt": (
+            "the generation prompt ends in other tokens than those before the answers",
+            prompt if served.conversations else [fixes.APPLY_TEMPLATE, f"; if they are, {prompt}"],
+        ),
+        "open": (
+            "the rows end in the header of another answer",
+            "write the header only {% if add_generation_prompt %}, and render whole conversations without that",
+        ),
+    }
+    return words[found.kind]
+
+
+def _is_minor(found: Mismatch, served: Served) -> bool:
+    if found.kind == "bos":
+        return served.special_ids.adds_bos
+    if found.kind == "merged":
+        return len(found.rows) * 2 < (found.rows.total or 0)
+    return found.kind == "option" and served.sequences.raw is None
+
+
+_COUNT_THE_PROMPT = (
+    "mask as many ids as the prompt has by itself, with its generation prompt and without an EOS or padding"
+)
+
+
+@rule("mask-misplaced", Scale.WARNING)
+def mask_misplaced(served: Served) -> Iterator[Problem]:
+    """A mask's edges are not those of an answer.
+
+    An answer is to be trained from its first token through its stop token. With its first tokens masked, the model
+    never learns how to begin. With a tool's result among the targets, it learns to make results up. Training on
+    whole conversations, on the last answer alone or on an answer's header too are choices, and so is masking its
+    reasoning. Without a chat template, the text that the rows share before their answers counts as the header.
+    """
+    inside = ("mask-misplaced",)
+    faults: list[tuple[str, str, Help, tuple[str, ...]]] = [
+        (
+            "swapped",
+            "the questions are trained on, and the answers are masked",
+            "turn the mask around: -100 on the prompt, and the ids on the answer",
+            (*inside, "stop-not-trained"),
+        ),
+        ("first-masked", "the first tokens of answers are masked", _COUNT_THE_PROMPT, inside),
+        ("result-taught", "a tool's result is taught as an answer", fixes.MASK_RESULTS, inside),
+        ("stop-masked", "an answer's stop token is masked", fixes.UNMASK_STOP.of(stop=_stop(served)), inside),
+        ("starts-in-prompt", "the mask ends inside a prompt", _COUNT_THE_PROMPT, inside),
+        ("ends-in-prompt", "the targets run on into the next question", "end each answer at its stop token", ()),
+    ]
+    for mark, message, advice, explains in faults:
+        if found := served.misplaced(mark):
+            yield Problem(message, rows=found.rows, excerpts=found.lines, help=advice, explains=explains)
+
+
+def _stop(served: Served) -> str:
+    special_ids = served.special_ids
+    return special_ids.name(
+        next(i for i in (special_ids.terminator, special_ids.handover, special_ids.eos, 0) if i >= 0)
+    )
+
+
+@rule("stray-token", Scale.WARNING)
+def stray_token(served: Served) -> Iterator[Problem]:
+    """A BOS stands inside a row, or an answer ends in another model's end marker as plain text.
+
+    The model learns to write it, and a server neither sends it nor stops there. A BOS after a stop token is no alarm,
+    and nor is what the chat template writes itself.
+    """
+    if found := served.stray_bos:
+        yield Problem(
+            f"{served.special_ids.name(served.special_ids.bos)} stands in the middle of rows",
+            rows=found.rows,
+            excerpts=found.lines,
+            cause="a part of the row was tokenized by itself, or its text holds the token",
+            help="tokenize every part but the first with add_special_tokens=False, and take the token out of the text",
+        )
+    for marker, found in served.foreign_ends:
+        yield Problem(
+            f"answers end in {marker}, which is plain text to this tokenizer",
+            rows=found.rows,
+            excerpts=found.lines,
+            help=f"remove it from the rows; this model's answers end in {_stop(served)}",
+            explains=("stop-not-trained",),
+        )
+
+
+@rule("attention-masked", Scale.WARNING)
+def attention_masked(served: Served) -> Iterator[Problem]:
+    """The attention mask hides tokens that are not padding.
+
+    A mask made with `input_ids != pad_token_id` hides every end of a turn where pad is also EOS. A server hides
+    nothing, so the model is tuned without tokens that it will later see. A hidden last token is no alarm.
+    """
+    if found := served.sighted("attention-hidden"):
+        sequences = served.sequences
+        by_collator = sequences.changed_by_collator("attention-hidden")
+        yield Problem(
+            "the attention mask hides tokens that are not padding",
+            rows=found.rows,
+            excerpts=found.lines,
+            cause=f"{sequences.collation.name} builds it so" if by_collator else None,
+            help="make the mask from each row's length and not from its ids or labels, as tokenizer.pad does",
+        )
+
+
+@rule("bad-tool-call", Scale.WARNING)
+def bad_tool_call(scan: RowScan) -> Iterator[Problem]:
+    """A tool call does not fit the tools that its row declares.
+
+    The model learns to call what it was not offered, or with arguments that the tool refuses. Arrow also gives each
+    dict in a column the keys of all the others, so every tool gains null arguments that the template writes out.
+    Arguments are validated as JSON Schema, without patterns and without fetching a `$ref`. In a row that declares no
+    tools, they need only be JSON.
+    """
+    for fault, rows in scan.having("call"):
+        yield Problem(fault.what, rows=rows, help=fault.fix)
+
+
+@rule("eval-leak", Scale.WARNING)
+def eval_leak(overlap: Overlap) -> Iterator[Problem]:
+    """Evaluation rows are also trained on.
+
+    Their loss measures memory, so it looks better than the model is and picks the wrong checkpoint. Rows count if
+    their ids are the same. Of a stream, the rows that were read ahead are compared.
+    """
+    if rows := overlap.rows:
+        yield Problem(
+            "evaluation rows are also trained on",
+            rows=rows,
+            help="remove duplicates before you split the rows, and pass each part as one dataset only",
+        )
+
+
+@also(empty_content)
+def answer_absent(served: Served) -> Iterator[Problem]:
+    if found := served.blank_answers:
+        yield Problem(
+            "rows end where their answer should start",
+            rows=found.rows,
+            excerpts=found.lines,
+            help=["write the answer after its header", fixes.OR_REMOVE_ROWS],
+            at_most=Severity.WARNING,
+        )
