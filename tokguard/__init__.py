@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tokguard.cleaning.in_python import clean_data
     from tokguard.config import GuardConfig
     from tokguard.guard.checkpoint import check_checkpoint, fix_checkpoint
     from tokguard.guard.saving import save_tokenizer
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from tokguard.integrations.callback import TokGuardCallback
     from tokguard.integrations.trl.trainer import GuardedSFTTrainer, GuardMixin
     from tokguard.mapping import guarded_map, per_row
+    from tokguard.preflight.in_python import check_data
     from tokguard.report import Finding, GuardError, Report
     from tokguard.stream import StreamDecoder
 
@@ -24,7 +26,9 @@ __all__ = [
     "StreamDecoder",
     "TokGuardCallback",
     "check_checkpoint",
+    "check_data",
     "check_tokenizer",
+    "clean_data",
     "fix_checkpoint",
     "fix_tokenizer",
     "guarded_map",
@@ -44,7 +48,9 @@ _LAZY = {
     "StreamDecoder": "stream",
     "TokGuardCallback": "integrations.callback",
     "check_checkpoint": "guard.checkpoint",
+    "check_data": "preflight.in_python",
     "check_tokenizer": "guard.tokenizer",
+    "clean_data": "cleaning.in_python",
     "fix_checkpoint": "guard.checkpoint",
     "fix_tokenizer": "guard.tokenizer",
     "guarded_map": "mapping",

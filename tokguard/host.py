@@ -28,6 +28,8 @@ class Host:
     prepared: Callable[[Preparation], Preparation] | None = None
     """Adds what it knows of the rows in its dataloader."""
     sees_every_save: bool = True
+    on_request: bool = False
+    """Nothing is trained, so a collator is called even if it has state."""
     no_weights: str | None = None
     """Why the model is not the real one."""
     describes_model: bool = True

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from enum import Enum
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
+from numpy.typing import ArrayLike
+
+from tokguard import notebook
+from tokguard.row_numbers import RowNumbers
 from tokguard.text import counted
 
 FORMAT = 1
 ROWS_NAMED = 20
+
+Blame = Literal["rows", "set-up", "either", "nobody"]
+"""Where a fault lies. With "either", it is the set-up's if it hits most rows. A guarded run repairs "nobody"'s."""
 
 
 class Severity(str, Enum):
@@ -47,6 +57,20 @@ class Finding:
     """Labelled lines, such as the cause."""
     excerpts: tuple[tuple[str, str], ...] = ()
     """Labelled pieces of rows. They stay out of exceptions and output folders, because hosts upload both."""
+    _all_rows: str = field(default="", hash=False)
+    """As the text of `RowNumbers`, so that a finding stays small and `dataclasses.asdict` gives plain values."""
+    _blame: Blame = field(default="set-up", compare=False)
+    _crashes: bool = field(default=False, compare=False)
+    """These rows keep the others from being prepared."""
+
+    def __post_init__(self) -> None:
+        if self.rows and not self._all_rows:
+            object.__setattr__(self, "_all_rows", RowNumbers.of(self.rows).text())
+
+    @cached_property
+    def all_rows(self) -> Sequence[int]:
+        """Every row at fault, in order."""
+        return RowNumbers.from_text(self._all_rows) if self._all_rows else RowNumbers.of(self.rows)
 
     @property
     def headline(self) -> str:
@@ -63,11 +87,20 @@ class Finding:
         return [*rows, *(self.excerpts if excerpts else ()), *self.details, *advice]
 
     def __str__(self) -> str:
-        head = f"{'fixed' if self.fixed else self.severity}[{self.rule}] {self.headline}"
+        head = f"{level_of(self)}[{self.rule}] {self.headline}"
         return "\n".join([head, *(f"  {label:<13} {text}" for label, text in self.lines(excerpts=False))])
 
     def __repr__(self) -> str:
         return f"<Finding {self.severity}[{self.rule}]{' fixed' if self.fixed else ''} {self.headline}>"
+
+
+def level_of(finding: Finding) -> str:
+    return "fixed" if finding.fixed else str(finding.severity)
+
+
+def with_rows(finding: Finding, positions: ArrayLike) -> Finding:
+    numbers = RowNumbers.of(positions)
+    return replace(finding, rows=numbers[:ROWS_NAMED], _all_rows=numbers.text())
 
 
 class Skipped(NamedTuple):
@@ -101,7 +134,7 @@ class Report:
                 "format": FORMAT,
                 "ok": self.ok,
                 "complete": self.complete,
-                "findings": [asdict(finding) for finding in self.findings],
+                "findings": list(map(_as_stored, self.findings)),
                 "skipped": [entry._asdict() for entry in self.skipped],
                 "checked": self.checked,
                 "summary": self.summary,
@@ -122,6 +155,18 @@ class Report:
             return cls(findings, skipped, stored["checked"], stored["summary"], complete)
         except (KeyError, TypeError, json.JSONDecodeError) as error:
             raise ValueError(f"this is not a tokguard report ({type(error).__name__}: {error})") from error
+
+    def __str__(self) -> str:
+        """Without the text of rows, so that it may be logged."""
+        lines = [f"  {line}" for line in (*self.summary, *skipped_lines(self))]
+        return "\n".join([*map(str, self.findings), f"tokguard: {verdict(self)}", *lines])
+
+    def _repr_html_(self) -> str:
+        parts = [notebook.line(f"tokguard: {verdict(self)}", "font-weight: 700"), *map(notebook.line, self.summary)]
+        for finding in self.findings:
+            headline = f"{level_of(finding)}[{finding.rule}] {finding.headline}"
+            parts.append(notebook.card(level_of(finding), headline, finding.lines(excerpts=True)))
+        return notebook.cell([*parts, *(notebook.line(line, "opacity: .7") for line in skipped_lines(self))])
 
     def _open(self, *severities: Severity) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity in severities and not finding.fixed]
@@ -145,29 +190,69 @@ def merged(reports: Iterable[Report]) -> Report:
     )
 
 
+def verdict(report: Report, seconds: float | None = None) -> str:
+    if not report.complete and not report.checked:
+        return "incomplete: nothing was checked"
+    counts = Counter(str(finding.severity) for finding in problems(report))
+    found = " and ".join(counted(count, level) for level, count in counts.items())
+    found = (found or "no problems") if report.complete else f"incomplete: {found or 'nothing found'}"
+    repaired = sum(finding.fixed for finding in report.findings)
+    aside = [f"{repaired} repaired"] if repaired else []
+    if seconds is not None:
+        aside.append(f"{seconds:.1f} s")
+    place = f" in {', '.join(report.checked)}" if report.checked else ""
+    return f"{found}{place}" + (f" ({', '.join(aside)})" if aside else "")
+
+
+def skipped_by_reason(report: Report) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name, reason in report.skipped:
+        groups[reason].append(name)
+    return groups
+
+
+def skipped_lines(report: Report) -> list[str]:
+    return [
+        f"skipped {', '.join(names) if len(names) <= 4 else f'{len(names)} rules'}: {reason}"
+        for reason, names in skipped_by_reason(report).items()
+    ]
+
+
 def _was_complete(skipped: list[Skipped]) -> bool:
     """For a report that was stored without the key. `unknown-tokens` ran wherever tokenized rows were checked."""
     unchecked = any(rule == "unknown-tokens" and not reason.startswith("ignored") for rule, reason in skipped)
     return not unchecked and not any(reason.startswith("tokguard failed") for _, reason in skipped)
 
 
+def _as_stored(finding: Finding) -> dict[str, Any]:
+    public = {key: value for key, value in asdict(finding).items() if not key.startswith("_")}
+    return public | {"all_rows": finding._all_rows or RowNumbers.of(finding.rows).text()}
+
+
 def _stored_finding(entry: dict[str, Any]) -> Finding:
     restored: dict[str, Any] = {key: tuple(map(tuple, entry[key])) for key in ("details", "excerpts")}
     restored.update(severity=Severity(entry["severity"]), rows=tuple(entry["rows"]))
+    restored.update(_all_rows=entry.pop("all_rows", ""))
+    try:
+        RowNumbers.from_text(restored["_all_rows"])
+    except (AttributeError, OverflowError, ValueError, zlib.error) as error:
+        raise TypeError("all_rows does not hold row numbers") from error
     return Finding(**entry | restored)
 
 
 class GuardError(ValueError):
     """A stage found errors. `report` holds all of its findings."""
 
-    def __init__(self, report: Report | str) -> None:
+    def __init__(self, report: Report | str, advice: str = "") -> None:
+        self._advice = advice
         if isinstance(report, str):  # torch rebuilds a dataloader worker's exception from its text.
             self.report = Report()
             super().__init__(report)
             return
         self.report = report
         errors = report._open(Severity.ERROR)
-        super().__init__("\n".join([f"tokguard found {counted(len(errors), 'error')}", *map(str, errors)]))
+        lines = [f"tokguard found {counted(len(errors), 'error')}", *map(str, errors), advice]
+        super().__init__("\n".join(filter(None, lines)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.report if self.report.findings else str(self),)
+        return type(self), (self.report if self.report.findings else str(self), self._advice)

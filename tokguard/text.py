@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_]{1,40}[0-9]{0,4}|Unnamed: [0-9]+|__index_level_[0-9]__")
+_DIRECTION_MARKS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
 def plural(noun: str, count: int) -> str:
@@ -15,6 +17,16 @@ def plural(noun: str, count: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {plural(noun, count)}"
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with the characters that a terminal would act on spelled out."""
+    return "".join(
+        char.encode("unicode_escape").decode()
+        if unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") or char in _DIRECTION_MARKS
+        else char
+        for char in text
+    )
 
 
 def clipped(value: object, width: int = 100) -> str:

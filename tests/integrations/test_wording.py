@@ -7,8 +7,8 @@ from string import Formatter
 
 import pytest
 
+from tokguard.cli import words as command_line
 from tokguard.host import Host
-from tokguard.preflight import host as command_line
 from tokguard.rules import fixes
 
 import kit
@@ -70,7 +70,8 @@ ADVICE = {
         "rename a column, or name it with `field_messages:` (chat_template) or `field:` (completion)",
         SAME,
     ),
-    "OR_REMOVE_ROWS": (", or remove them with dataset.filter(...)", ", or remove them", ", or remove them"),
+    "CLEAN": ("tokguard.clean_data(model, dataset, args)", *["`tokguard clean MODEL --data FILE --out FILE`"] * 2),
+    "SHOW_THE_REST": ("tokguard.check_data(model, dataset, args)", *["`tokguard check MODEL --data FILE`"] * 2),
     "RAISE_LIMIT": (
         "raise max_length to 1,200",
         "raise `sequence_len:` to 1,200",
@@ -102,8 +103,8 @@ ADVICE = {
     ),
     "RAISE_SOME_LIMIT": ("raise the length limit", "raise `sequence_len:`", "raise --max_seq_length"),
     "CHECK_ROWS": (
-        "check the roles, the answers and the masks of these rows, or remove them",
-        "check the answers of these rows and `roles_to_train:`, or remove them",
+        "check the roles, the answers and the masks of these rows",
+        "check the answers of these rows and `roles_to_train:`",
         SAME,
     ),
     "CHECK_MARKER": (

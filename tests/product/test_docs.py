@@ -4,7 +4,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -43,24 +42,30 @@ def test_the_readme_lists_every_page():
 
 
 @pytest.mark.slow
-def test_the_readmes_snippets_run_in_their_order(capsys):
+def test_the_readmes_snippets_run_in_their_order(cli, capsys):
     shutil.copytree(kit.ROOT / "examples", "examples")
-    (script,) = snippets(README, "python")
-    exec(script, {})
+    first, cleaning = snippets(README, "python")
+    exec(first, {})
     assert "tokguard: no problems in all 48 rows" in capsys.readouterr().err
+    exec(cleaning, {})
+    printed = capsys.readouterr()
+    assert "error[bad-row]" in printed.out
+    assert "tokguard: no problems in all 9 rows" in printed.err
     commands = [shlex.split(line, comments=True) for block in snippets(README, "sh") for line in block.splitlines()]
     commands.remove(["pip", "install", "."])  # test_install.py does that.
     for command in commands:
         if command[0] == "make":  # These very tests, and the demo that test_examples.py runs.
             subprocess.run([*command, "--dry-run"], cwd=kit.ROOT, check=True, capture_output=True)
         else:
-            subprocess.run([sys.executable, "-m", *command], check=True, timeout=300)
+            assert cli(*command[1:]).exit_code == 0
     assert Path("report.html").exists()
+    assert Path("train.jsonl").exists()
 
 
-@pytest.mark.parametrize("name", ["entry-points", "configuration", "saving", "streaming"])
+@pytest.mark.parametrize("name", ["entry-points", "configuration", "saving", "streaming", "cleaning"])
 def test_the_snippets_of_a_page_run_and_print_what_it_shows(name, capsys):
     page = kit.ROOT / f"docs/{name}.md"
+    shutil.copytree(kit.ROOT / "examples", "examples")
     (script,) = snippets(page, "python")
     exec(script, {})
     printed = capsys.readouterr().out

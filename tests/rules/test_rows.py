@@ -202,7 +202,7 @@ class TestBadRow:
     def test_filtering_the_named_rows_clears_it(self):
         rows = dataset(chat_row, swap={2: {"messages": None}, 15: {"messages": None}})
         report = judged(chatty(), rows)
-        assert "dataset.filter" in advice(report, "bad-row")
+        assert "tokguard.clean_data(" in advice(report, "bad-row")
         assert_trains(chatty(), without(rows, report, "bad-row"))
 
     def test_the_text_of_a_row_stays_out_of_the_exception(self):
@@ -249,7 +249,7 @@ class TestEmptyContent:
     def test_filtering_the_named_rows_clears_it(self):
         rows = dataset(pair_row, swap={3: BLANKS["blank completion"][1]})
         report = judged(small(), rows)
-        assert "dataset.filter" in advice(report, "empty-content")
+        assert "tokguard.clean_data(" in advice(report, "empty-content")
         assert_trains(small(), without(rows, report, "empty-content"))
 
 

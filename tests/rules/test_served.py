@@ -156,6 +156,47 @@ class TestPromptMismatch:
         assert "assistant ↵ ▶ After" in " ".join(str(trainer(chatty(), dataset(chat_row)).preview(rows=[0])).split())
 
 
+class TestDeclaredOptions:
+    SWITCH = CHATML.replace(
+        "assistant\n{% endif %}", "assistant\n{% if thinks is false %}(no thoughts){% endif %}{% endif %}"
+    )
+
+    def rows(self, start, options):
+        return dataset(lambda i: {"messages": kit.dialogue(ask(i), start + reply(i)), "chat_template_kwargs": options})
+
+    def test_answers_that_do_not_fit_the_option_which_their_rows_name(self):
+        report = judged(kit.tokenizer(template=self.SWITCH), self.rows("Let me see. ", {"thinks": False}))
+        assert verdict(report, "prompt-mismatch") == ALL
+        assert "thinks=False" in cause(report, "prompt-mismatch")
+
+    @pytest.mark.parametrize(("start", "thinks"), [("(no thoughts) ", False), ("Let me see. ", True)])
+    def test_either_half_of_the_help_clears_it(self, start, thinks):
+        assert not alarms(kit.tokenizer(template=self.SWITCH), self.rows(start, {"thinks": thinks}))
+
+
+def test_a_missing_header_is_shown_after_the_question():
+    tok = kit.tokenizer()
+    rows = dataset(lambda i: {"text": tok.apply_chat_template(kit.dialogue(ask(i)), tokenize=False) + reply(i)})
+    assert "? [<|im_end|>] ↵ After" in excerpts(judged(tok, rows), "prompt-mismatch")["trained"]
+
+
+def test_a_line_break_after_the_last_stop_token_is_no_missing_header():
+    tok = FAMILIES["SentencePiece"]()
+    assert not alarms(tok, rendered(tok).map(lambda row: {"text": row["text"] + "\n"}))
+
+
+@pytest.mark.parametrize(("answer", "found"), [("It is <s>old</s>", set()), ("It is old.</s>", {"stray-token"})])
+def test_a_closing_html_tag_is_no_end_marker(answer, found):
+    assert alarms(chatty(), dataset(chat_row, swap={7: {"messages": kit.dialogue(ask(7), answer)}})) == found
+
+
+@pytest.mark.parametrize(("nullable", "found"), [(True, set()), (False, {"bad-tool-call"})])
+def test_a_null_fits_an_argument_that_transformers_calls_nullable(nullable, found):
+    tools = json.dumps([tool(a={"type": "string", "enum": ["x"], "nullable": nullable})])
+    rows = dataset(lambda i: {"messages": tool_use(i, arguments='{"a": null}'), "tools": tools})
+    assert alarms(kit.tokenizer(template=TOOLS), rows) & {"bad-tool-call"} == found
+
+
 class TestMaskMisplaced:
     def test_the_first_token_of_one_answer(self, tok):
         report = judged(tok, masked_rows(tok, {"more": 1}))
@@ -353,7 +394,7 @@ class TestEvalLeak:
         held_out = dataset(lambda i: chat_row(100 + i), swap={7: chat_row(3)})
         report = judged(tok, dataset(chat_row), eval_dataset=held_out)
         assert verdict(report, "eval-leak") == ONE
-        assert "row 3 of the training set" in dict(kit.finding(report, "eval-leak").details)["the same as"]
+        assert "row 3 of the training set" in dict(kit.finding(report, "eval-leak").details)["the first is"]
         assert not alarms(tok, dataset(chat_row), eval_dataset=held_out.select([*range(7), *range(8, 24)]))
 
     def test_the_same_question_with_another_answer_is_no_alarm(self):

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from tokguard.cli.check import check
+from tokguard.cli.clean import clean
 from tokguard.cli.diff import diff
 from tokguard.cli.explain import explain
 from tokguard.cli.fix import fix
@@ -21,6 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(context_settings=MORE_FILES)(check)
+app.command(context_settings=MORE_FILES)(clean)
 app.command(context_settings=MORE_FILES)(preview)
 for command in (fix, diff, explain):
     app.command()(command)

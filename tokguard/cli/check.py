@@ -30,6 +30,7 @@ def check(
     completion_column: run_options.CompletionColumn = None,
     formatter: run_options.Formatter = None,
     limit: run_options.Limit = None,
+    encoding: run_options.Encoding = None,
     config: run_options.Config = None,
     max_length: run_options.MaxLength = None,
     packing: run_options.Packing = False,
@@ -70,9 +71,8 @@ def check(
 
 
 def _preflight(plan: Plan, settings: GuardConfig, html: str | None) -> Report:
-    from tokguard.preflight.run import rehearse
-
-    with rehearse(plan, settings) as run:
+    with options.preflight(plan, settings) as preflight:
+        run = preflight.check()
         if html:
-            write_page(html, plan.model, run.report, run.sequences, run.rows.locate)
+            write_page(html, plan.model, run.report, run)
         return run.report

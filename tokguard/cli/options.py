@@ -1,21 +1,25 @@
 """What the commands share: options, output and exit codes."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Annotated, NoReturn
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from tokguard.config import GuardConfig
 from tokguard.evidence.folder.files import Unreadable
-from tokguard.preflight.plan import CannotRun
-from tokguard.render.terminal import console, print_findings, print_report, printable
+from tokguard.preflight.plan import CannotRun, Plan
+from tokguard.render.terminal import console, print_findings, print_report
 from tokguard.report import Report, problems
 from tokguard.rules import RULES
 from tokguard.rules.declare import Rule
-from tokguard.text import unknown
+from tokguard.text import printable, unknown
 from tokguard.upstream.tokenizer import without_torch
+
+if TYPE_CHECKING:
+    from tokguard.preflight.run import Preflight
 
 Base = Annotated[
     str | None,
@@ -62,9 +66,18 @@ def running(*, needs_torch: bool) -> Iterator[None]:
         give_up(f"{type(error).__name__}: {error} (TOKGUARD_DEBUG=1 shows the traceback)")
 
 
-def conclude(report: Report, *, as_json: bool, strict: bool) -> NoReturn:
+@contextmanager
+def preflight(plan: Plan, config: GuardConfig, *, to_write: bool = False) -> Iterator["Preflight"]:
+    """What a formatter prints must not get into --json."""
+    from tokguard.preflight.run import opened
+
+    with redirect_stdout(sys.stderr), opened(plan, config, to_write=to_write) as read:
+        yield read
+
+
+def conclude(report: Report, *, as_json: bool, strict: bool, failed: bool = False) -> NoReturn:
     if as_json:
         typer.echo(report.to_json())
     else:
         print_report(report, out=console(stderr=False))
-    raise typer.Exit(int(bool(problems(report)) if strict else not report.ok))
+    raise typer.Exit(int(failed or (bool(problems(report)) if strict else not report.ok)))

@@ -1,7 +1,6 @@
 """The option `--html`."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +10,7 @@ from tokguard.cli.options import give_up
 from tokguard.report import Report
 
 if TYPE_CHECKING:
-    from tokguard.evidence.sequences.scan import SequenceScan
+    from tokguard.preflight.run import Rehearsal
 
 Html = Annotated[
     str | None, typer.Option(metavar="FILE", help="Also write a page with the findings, the lengths and some rows.")
@@ -29,16 +28,15 @@ def require_writable(name: str | None) -> None:
         give_up(f"--html {name}: it cannot be written; check that the folder exists, and its permissions")
 
 
-def write_page(
-    name: str,
-    model: str,
-    report: Report,
-    sequences: "SequenceScan | None" = None,
-    locate: Callable[[int], str] | None = None,
-) -> None:
+def write_page(name: str, model: str, report: Report, run: "Rehearsal | None" = None) -> None:
     from tokguard.render.html import page
 
+    if run:
+        firsts = (run.train.position(found.rows[0]) for found in report.findings if found.rows and not found.where)
+        text = page(model, report, run.sequences, [at for at in firsts if at is not None], run.train.named)
+    else:
+        text = page(model, report)
     try:
-        Path(name).expanduser().write_text(page(model, report, sequences, locate), encoding="utf-8")
+        Path(name).expanduser().write_text(text, encoding="utf-8")
     except OSError as error:
         give_up(f"--html {name}: {error.strerror}")

@@ -2,14 +2,18 @@
 
 import re
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tokguard.cli import options, run_options
 from tokguard.config import GuardConfig
-from tokguard.render.terminal import console, print_report, printable, verdict
-from tokguard.report import problems
+from tokguard.render.terminal import console, print_report
+from tokguard.report import problems, verdict
+from tokguard.text import printable
+
+if TYPE_CHECKING:
+    from tokguard.preflight.selection import Selection
 
 _MOST_ROWS = 1000
 
@@ -32,6 +36,7 @@ def preview(
     completion_column: run_options.CompletionColumn = None,
     formatter: run_options.Formatter = None,
     limit: run_options.Limit = None,
+    encoding: run_options.Encoding = None,
     config: run_options.Config = None,
     max_length: run_options.MaxLength = None,
     packing: run_options.Packing = False,
@@ -49,19 +54,29 @@ def preview(
         if numbers and not plan.limit and not plan.settings.get("packing") and len(plan.train) == 1:
             plan = replace(plan, limit=max(numbers) + 1)  # Later rows cannot change these.
 
-        from tokguard.preflight.run import rehearse
         from tokguard.render.preview import preview_rows
 
-        with rehearse(plan, GuardConfig()) as run:
-            if run.sequences is None:
+        with options.preflight(plan, GuardConfig()) as preflight:
+            run = preflight.check()
+            positions = numbers if numbers is None or plan.settings.get("packing") else _positions(numbers, run.train)
+            if run.sequences is None or positions == []:
                 print_report(run.report)
                 raise typer.Exit(2 if run.report.ok else 1)
             try:
-                preview_rows(run.sequences, numbers, run.rows.locate).show()
+                shown = preview_rows(run.sequences, positions, run.train.named)
             except IndexError as error:
                 options.give_up(f"{error}; rows count from 0")
+    shown.show()
     if problems(run.report):
         console().print(printable(f"tokguard: {verdict(run.report)}; `tokguard check` explains"))
+
+
+def _positions(numbers: list[int], train: "Selection") -> list[int]:
+    """Without the rows that were set aside."""
+    total = len(train.rows.dataset)
+    if max(numbers) >= total > 0:
+        options.give_up(f"there is no row {max(numbers)} among the {total:,} that were checked; rows count from 0")
+    return [at for at in map(train.position, numbers) if at is not None]
 
 
 def _numbers(text: str) -> list[int]:

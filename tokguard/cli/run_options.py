@@ -1,10 +1,11 @@
-"""The options that describe a training run, shared by `check` and `preview`."""
+"""The options that describe a training run, shared by `check`, `clean` and `preview`."""
 
 from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
+from tokguard.cli.words import words_for
 from tokguard.preflight.plan import CannotRun, Input, Plan
 
 
@@ -30,6 +31,7 @@ PromptColumn = Annotated[str | None, _data("NAME", "The column of prompts, if it
 CompletionColumn = Annotated[str | None, _data("NAME", "The column of answers, if it is not `completion`.")]
 Formatter = Annotated[str | None, _data("MODULE:FUNCTION", "Your formatting_func, from a row to its text.")]
 Limit = Annotated[int | None, _data("N", "Read only the first N rows, for a quick look.", min=1)]
+Encoding = Annotated[str | None, _data("NAME", "The encoding of files that are not UTF-8, such as cp1252.")]
 
 Config = Annotated[
     str | None, _run("The YAML file of `trl sft`: model, data and settings. Options outrank it.", metavar="FILE")
@@ -41,7 +43,7 @@ ChatTemplate = Annotated[str | None, _run("A .jinja file, or a model whose templ
 
 _SETTINGS = ("packing", "assistant_only_loss", "chat_template", "max_length")
 _COLUMNS = ("text_column", "messages_column", "prompt_column", "completion_column")
-NEED_DATA = (*_SETTINGS, *_COLUMNS, "eval_data", "split", "eval_split", "subset", "formatter", "limit")
+NEED_DATA = (*_SETTINGS, *_COLUMNS, "eval_data", "split", "eval_split", "subset", "formatter", "limit", "encoding")
 MORE_FILES = {"allow_extra_args": True}
 """The shell turns `--data *.jsonl` into one option and further arguments."""
 
@@ -71,6 +73,8 @@ def planned(context: typer.Context) -> Plan:
         columns=columns,
         formatter=chosen.get("formatter"),
         limit=chosen.get("limit"),
+        encoding=chosen.get("encoding"),
+        words=words_for(chosen, context.args),
         trust_remote_code="trust_remote_code" in chosen,
     )
 

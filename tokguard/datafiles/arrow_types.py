@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from itertools import chain
@@ -9,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from tokguard.evidence.rows.table import is_text
 from tokguard.upstream import loading
 
 MAX_DEPTH = 48
@@ -82,7 +84,7 @@ def joined(one: Any, other: Any, *, cells: bool = False) -> Any:
     return pa.string() if cells else _json([], 0)
 
 
-def array_of(values: list[Any], kind: Any) -> Any:
+def array_of(values: list[Any], kind: Any, exact: bool = False) -> Any:
     if not holds_json(kind):
         return pa.array(_floats(values) if kind == pa.float64() else values, kind)
     absent = pa.array([value is None for value in values], pa.bool_())
@@ -90,18 +92,39 @@ def array_of(values: list[Any], kind: Any) -> Any:
         offsets = [0]
         for value in values:
             offsets.append(offsets[-1] + len(value or ()))
-        items = array_of([item for value in values for item in value or ()], kind.value_type)
+        items = array_of([item for value in values for item in value or ()], kind.value_type, exact)
         return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, mask=absent)
     if pa.types.is_struct(kind):
-        parts = [array_of([(value or {}).get(field.name) for value in values], field.type) for field in kind]
+        parts = [array_of([(value or {}).get(field.name) for value in values], field.type, exact) for field in kind]
         return pa.StructArray.from_arrays(parts, fields=list(kind), mask=absent)
-    return pa.ExtensionArray.from_storage(kind, pa.array(loading.json_cells(values), pa.string()))
+    return pa.ExtensionArray.from_storage(kind, pa.array(loading.json_cells(values, exact=exact), pa.string()))
 
 
-def array_of_cells(cells: list[str | None], kind: Any) -> Any:
+def array_of_cells(cells: list[str | None], kind: Any, exact: bool = False) -> Any:
     if kind in (pa.int64(), pa.float64(), pa.bool_()):
         return pa.array(cells, pa.string()).cast(kind)
-    return array_of(cells, kind)
+    return array_of(cells, kind, exact)
+
+
+def rows_of(table: Any) -> list[dict[str, Any]]:
+    """With each value as it is stored. `datasets` would open pictures, and round the numbers of a `Json` column."""
+    kind = pa.struct(list(table.schema))
+    return [_decoded(row, kind) for row in table.to_pylist()] if holds_json(kind) else table.to_pylist()
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    if value is None or not kind.num_fields:
+        return json.loads(value) if value is not None and kind == loading.JSON else value
+    if pa.types.is_struct(kind):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    return [_decoded(item, kind.value_type) for item in value]
+
+
+def fits_json(kind: Any) -> bool:
+    if kind.num_fields:
+        return all(fits_json(kind.field(i).type) for i in range(kind.num_fields))
+    plain = (pa.types.is_null, pa.types.is_boolean, pa.types.is_integer, pa.types.is_floating, is_text)
+    return kind == loading.JSON or any(test(kind) for test in plain)
 
 
 def holds_json(kind: Any) -> bool:

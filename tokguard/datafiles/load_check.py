@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from tokguard.datafiles import difference
 from tokguard.datafiles.names import Names
-from tokguard.datafiles.source import FORMATS, Source
+from tokguard.datafiles.source import FORMATS, Source, source_of
 from tokguard.datafiles.store import BATCH_ROWS, write
 from tokguard.evidence.rows.data_file import RESAVE, DataFile
 from tokguard.text import column_named
@@ -157,11 +157,8 @@ class LoadCheck:
         return outcome
 
     def _locate(self, row: int) -> str:
-        for source in self._sources:
-            if row < source.rows:
-                break
-            row -= source.rows
-        return source.locate(row)
+        source, own = source_of(self._sources, row)
+        return source.locate(own)
 
     def _likely_cause(self) -> str:
         if self._cut:

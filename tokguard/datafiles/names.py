@@ -18,15 +18,16 @@ _KNOWN = (
 class Names:
     """TRL's column names, and those that the user passed."""
 
-    def __init__(self, wanted: Sequence[str]) -> None:
-        self._wanted = set(wanted)
+    def __init__(self, wanted: Sequence[str], texts: Collection[str] = ()) -> None:
+        """`texts` keep their spelling, and hold text even where every cell is a number."""
+        self._wanted, self._texts = set(wanted), texts
         self._by_spelling = {name.strip().casefold(): name for name in (*_KNOWN, *wanted)}
 
     def meant(self, header: str) -> str | None:
         return header if header in self._wanted else self._by_spelling.get(header.strip().casefold())
 
     def holds_text(self, header: str) -> bool:
-        return self.meant(header) in (*_TEXT, *self._wanted)
+        return self.meant(header) in (*_TEXT, *self._wanted) or header.strip().casefold() in self._texts
 
     def suffice(self, headers: Collection[str]) -> bool:
         """Whether rows with these columns can be trained on without a formatter, which might read any column."""

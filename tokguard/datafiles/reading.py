@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,12 @@ from tokguard.datafiles import store
 from tokguard.datafiles.arrow_types import Unfit
 from tokguard.datafiles.load_check import LoadCheck, renamed_only
 from tokguard.datafiles.names import Names
-from tokguard.datafiles.source import DataError, Source, identify, in_its_encoding
+from tokguard.datafiles.source import DataError, Source, identify, in_its_encoding, in_the_named_encoding, source_of
 from tokguard.datafiles.whole_datasets import could_be_hub_name, list_folder, read_whole
 from tokguard.evidence.rows.data_file import DataFile
 from tokguard.upstream import loading
+
+_ALPACAS = ("instruction", "input", "context", "output", "response")
 
 
 @dataclass(frozen=True)
@@ -33,15 +36,21 @@ class Data:
     files: list[DataFile]
     partial: bool
     """`limit` left rows unread."""
-    _sources: list[Source]
+    sources: list[Source]
 
     def locate(self, row: int) -> str:
         """Where a row stands, such as "train.jsonl line 18"."""
-        for source in self._sources:
-            if 0 <= row < source.rows:
-                return source.locate(row)
-            row -= source.rows
-        raise IndexError("there is no such row")
+        source, own = source_of(self.sources, row)
+        return source.locate(own)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    folder: Path
+    names: Names
+    limit: int | None
+    encoding: str | None
+    exact: bool
 
 
 def read_data(
@@ -52,48 +61,50 @@ def read_data(
     split: str | None = None,
     wanted: Sequence[str] = (),
     options: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
+    exact: bool = False,
 ) -> Data:
     """Read files, globs, one folder or one Hub dataset into Arrow files under `scratch`. Raises only `DataError`.
 
-    `options` go to `load_dataset`, for a folder or a Hub dataset.
+    `options` go to `load_dataset`, for a folder or a Hub dataset. `exact` is for rows that will be written again: they
+    keep every digit, and it does not matter what `load_dataset` makes of the files.
     """
     if not sources:
         raise DataError("no data was named; pass a file, a folder or a dataset on the Hub")
     if limit is not None and limit < 1:
         raise DataError(f"the limit is {limit}; it must be at least 1")
-    names = Names(wanted)
     with _blamed_on(", ".join(map(str, sources))), loading.quietly():
-        paths = [path for source in sources for path in _expand(os.path.expanduser(source))]
+        paths = [path for source in sources for path in expand(source)]
         scratch.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(dir=scratch))
+        names = Names(wanted, _ALPACAS if exact else ())
+        reading = _Reading(Path(tempfile.mkdtemp(dir=scratch)), names, limit, encoding, exact)
         if whole := [path for path in paths if not os.path.isfile(path)]:
             if len(paths) > 1:
                 raise DataError(f"{whole[0]}: a folder or a Hub dataset cannot be joined with others; pass it alone")
-            return _folder_or_hub(paths[0], folder, names, limit, split, options or {})
+            return _folder_or_hub(paths[0], reading, split, options or {})
         if options:
             raise DataError(f"{paths[0]}: a file has no subsets; leave the subset out")
         if split not in (None, "train"):
             raise DataError(f"{paths[0]}: a file has no split {split!r}; leave the split out")
-        return _files(paths, folder, names, limit)
+        return _files(paths, reading)
 
 
-def _files(paths: Sequence[str], folder: Path, names: Names, limit: int | None) -> Data:
+def _files(paths: Sequence[str], reading: _Reading) -> Data:
     files = []
     for path in paths:
         with _blamed_on(path):
-            files.append(identify(path))
-    return _same_parquet(files, folder, names, limit) or _any_files(files, folder, names, limit)
+            source = identify(path)
+            files.append(in_the_named_encoding(source, reading.encoding) if reading.encoding else source)
+    return _same_parquet(files, reading) or _any_files(files, reading)
 
 
-def _folder_or_hub(
-    name: str, folder: Path, names: Names, limit: int | None, split: str | None, options: Mapping[str, Any]
-) -> Data:
+def _folder_or_hub(name: str, reading: _Reading, split: str | None, options: Mapping[str, Any]) -> Data:
     """The files of a folder are read as each would be by itself."""
-    listing = list_folder(name, folder, split, options)
+    listing = list_folder(name, reading.folder, split, options)
     if listing.files:
-        data = _files(listing.files, folder, names, limit)
+        data = _files(listing.files, reading)
     else:
-        data = _whole(name, folder, names, limit, split, options)
+        data = of_dataset(name, *read_whole(name, reading.folder, reading.limit, split, options), reading.names)
     if not (left_out := listing.left_out):
         return data
     listed = ", ".join(left_out[:4]) + (f" and {len(left_out) - 4:,} more files" if len(left_out) > 4 else "")
@@ -102,7 +113,9 @@ def _folder_or_hub(
     return replace(data, files=[*data.files, DataFile(name, "folder", causes=(cause,), remedy=remedy)])
 
 
-def _expand(name: str) -> list[str]:
+def expand(name: str) -> list[str]:
+    """The files, the folder or the Hub dataset that a name stands for."""
+    name = os.path.expanduser(name)
     if os.path.isfile(name) or os.path.isdir(name):
         return [name]
     if os.path.exists(name):
@@ -121,19 +134,17 @@ def _expand(name: str) -> list[str]:
     raise DataError(f"{name}: there is no such file or folder; {hint}")
 
 
-def _whole(
-    name: str, folder: Path, names: Names, limit: int | None, split: str | None, options: Mapping[str, Any]
-) -> Data:
-    rows, partial = read_whole(name, folder, limit, split, options)
+def of_dataset(name: str, rows: Any, partial: bool, names: Names | None) -> Data:
+    """Without `names`, its columns keep their spelling."""
     source = Source(name, rows=len(rows), types=dict(rows.features))
-    if not (renames := names.renames(source)):
+    if not (renames := names.renames(source) if names else {}):
         return Data(rows, [], partial, [source])
     causes = tuple(f"the column {new!r} is spelled {old!r}" for old, new in renames.items())
     file = DataFile(name, "dataset", causes=causes, remedy=f"call .rename_columns({renames!r}) on the dataset")
     return Data(rows.rename_columns(renames), [file], partial, [source])
 
 
-def _same_parquet(sources: list[Source], folder: Path, names: Names, limit: int | None) -> Data | None:
+def _same_parquet(sources: list[Source], reading: _Reading) -> Data | None:
     """Parquet files of one schema are copied as they are, which is also what `load_dataset` does."""
     if any(source.format != "parquet" or source.packed or source.oddities for source in sources):
         return None
@@ -150,27 +161,29 @@ def _same_parquet(sources: list[Source], folder: Path, names: Names, limit: int 
     except ValueError:
         raise first.error("datasets has no type for one of its columns, such as a map; drop that column") from None
     first.types = dict(features)
-    first.renames = names.renames(first)
+    first.renames = reading.names.renames(first)
 
     def tables() -> Iterator[Any]:
         for source in sources:
             with _blamed_on(source.name):
                 yield from store.parquet_tables(store.open_parquet(source))
 
-    rows, partial = store.write(tables(), features, folder / "rows.arrow", limit)
+    rows, partial = store.write(tables(), features, reading.folder / "rows.arrow", reading.limit)
     if first.renames:
         return Data(rows.rename_columns(first.renames), [renamed_only(sources)], partial, sources)
     return Data(rows, [DataFile(source.name, "parquet") for source in sources], partial, sources)
 
 
-def _any_files(found: list[Source], folder: Path, names: Names, limit: int | None) -> Data:
+def _any_files(found: list[Source], reading: _Reading) -> Data:
     sources: list[Source] = []
-    partial, left = False, limit
+    folder, names, partial, left = reading.folder, reading.names, False, reading.limit
     for number, source in enumerate(found):
         with _blamed_on(source.name):
             try:
                 partial = store.spool(source, folder / str(number), names, left)
             except UnicodeError:
+                if reading.encoding:
+                    raise source.error(f"it is not in {reading.encoding}; name its encoding") from None
                 source = in_its_encoding(source)
                 partial = store.spool(source, folder / str(number), names, left)
         if source.rows and not source.types:
@@ -181,8 +194,10 @@ def _any_files(found: list[Source], folder: Path, names: Names, limit: int | Non
         if partial:
             break
     schema = store.common_schema(sources)
-    tables = (t for n, source in enumerate(sources) for t in store.spooled_tables(source, folder / str(n), schema))
-    rows, _ = store.write(tables, Features.from_arrow_schema(schema), folder / "rows.arrow")
+    parts = (store.spooled_tables(s, folder / str(n), schema, exact=reading.exact) for n, s in enumerate(sources))
+    rows, _ = store.write(chain.from_iterable(parts), Features.from_arrow_schema(schema), folder / "rows.arrow")
+    if reading.exact:
+        return Data(rows, [], partial, sources)
     cut = sources[-1] if partial else None
     return Data(rows, _verdicts([s for s in sources if s.rows], rows, names, folder, cut), partial, sources)
 

@@ -10,7 +10,7 @@ import lzma
 import math
 import re
 from array import array
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, cast
@@ -48,6 +48,8 @@ class Source:
     name: str
     format: str = "json"
     encoding: str = "utf-8"
+    assumed: bool = False
+    """The encoding is a guess."""
     packed: bool = False
     rows: int = 0
     lines: array[int] = field(default_factory=lambda: array("q"))
@@ -69,7 +71,7 @@ class Source:
         return suffix_of(self.name)
 
     def error(self, problem: str, line: int | None = None) -> DataError:
-        assumed = f" ({_not_utf_8(self.encoding)})" if "encoding" in self.arguments else ""
+        assumed = f" ({_not_utf_8(self.encoding)})" if self.assumed else ""
         return DataError(f"{self.name}{f' line {line}' if line else ''}: {problem}{assumed}")
 
     def locate(self, row: int) -> str:
@@ -92,6 +94,15 @@ class Source:
             if b"\0" in file.read(4) and self.encoding == "utf-8":
                 raise UnicodeError
         return io.TextIOWrapper(self.binary(), encoding=self.encoding, newline=newline)
+
+
+def source_of(sources: Sequence[Source], row: int) -> tuple[Source, int]:
+    """The one that holds a row of them all, and the row's number in it."""
+    for source in sources:
+        if 0 <= row < source.rows:
+            return source, row
+        row -= source.rows
+    raise IndexError("there is no such row")
 
 
 def suffix_of(name: str) -> str:
@@ -139,10 +150,24 @@ def in_its_encoding(source: Source) -> Source:
         guess = from_bytes(file.read(_SAMPLE_BYTES), cp_isolation=_ENCODINGS, threshold=math.inf).best()
     assert guess is not None, "any bytes are Latin-1"
     encoding = codecs.lookup(guess.encoding).name
-    fresh = replace(identify(source.name), encoding=encoding, off_the_fast_path=source.format == "json")
-    fresh.oddities[_not_utf_8(encoding)] = "save it as UTF-8"
-    fresh.arguments["encoding"] = encoding
-    return fresh
+    return replace(_in(encoding, identify(source.name), _not_utf_8(encoding)), assumed=not guess.bom)
+
+
+def in_the_named_encoding(source: Source, name: str) -> Source:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise DataError(f"there is no encoding {name!r}; name one such as utf-8, cp1252 or utf-16") from None
+    encoding = codecs.lookup(name).name
+    if encoding.startswith("utf-8") or source.format == "parquet" or source.encoding == "utf-8-sig":
+        return source
+    return _in(encoding, source, "it is not UTF-8")
+
+
+def _in(encoding: str, source: Source, oddity: str) -> Source:
+    source.oddities[oddity] = "save it as UTF-8"
+    source.arguments["encoding"] = encoding
+    return replace(source, encoding=encoding, off_the_fast_path=source.format == "json")
 
 
 def _not_utf_8(encoding: str) -> str:

@@ -32,6 +32,10 @@ def spool(source: Source, path: Path, names: Names, limit: int | None) -> bool:
         rows = _parquet_rows(source, path)
     else:
         rows = json_rows(source, names) if source.format == "json" else csv_rows(source, names)
+    return spool_rows(source, rows, path, names, limit)
+
+
+def spool_rows(source: Source, rows: Rows, path: Path, names: Names, limit: int | None = None) -> bool:
     with closing(rows), path.open("wb") as file:
         batch, held, total = [], 0, 0
         for row, line, size in islice(rows, limit):
@@ -54,7 +58,7 @@ def _more(source: Source, rows: Rows) -> bool:
     try:
         for _, _, size in rows:
             seen += size + 1
-            if seen > loading.FIRST_CHUNK or source.format == "parquet":
+            if seen > loading.FIRST_CHUNK or source.format in ("parquet", "held"):
                 break
     except DataError as error:
         cause, _, fix = str(error).rpartition("; ")
@@ -93,7 +97,8 @@ def _type_of(source: Source, values: list[Any]) -> Any:
             try:
                 arrow_types.type_of([value])
             except arrow_types.Unfit as here:
-                raise source.error(str(here), source.lines[row] if source.lines else None) from None
+                place = f"line {source.lines[row]}" if source.lines else f"row {row}"
+                raise DataError(f"{source.name} {place}: {here}") from None
         raise source.error(str(unfit)) from None
 
 
@@ -107,15 +112,21 @@ def common_schema(sources: list[Source]) -> Any:
     return pa.schema(types)
 
 
-def spooled_tables(source: Source, path: Path, schema: Any) -> Iterator[Any]:
+def spooled_tables(source: Source, path: Path, schema: Any, *, exact: bool = False) -> Iterator[Any]:
     convert = arrow_types.array_of_cells if source.format == "csv" else arrow_types.array_of
     with path.open("rb") as file:
         while file.peek(1):
             count, columns = pickle.load(file)
             columns = {source.renames.get(key, key): values for key, values in columns.items()}
-            arrays = [convert(columns.get(field.name, [None] * count), field.type) for field in schema]
+            arrays = [convert(columns.get(field.name, [None] * count), field.type, exact) for field in schema]
             yield pa.Table.from_arrays(arrays, schema=schema)
     path.unlink()
+
+
+def tables_of(dataset: Any) -> Iterator[Any]:
+    """A dataset's rows in their order, a few megabytes at a time."""
+    fitting = _BATCH_SIZE * len(dataset.data) // max(dataset.data.nbytes, 1)
+    return dataset.with_format("arrow").iter(max(1, min(BATCH_ROWS, fitting)))
 
 
 def open_parquet(source: Source, path: Path | None = None) -> Any:

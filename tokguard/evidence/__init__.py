@@ -13,3 +13,11 @@ class Unchecked:
 
     reason: str
     cure: str = "check a sample of the rows with `tokguard check MODEL --data FILE`"
+
+
+@dataclass(frozen=True)
+class Unwritten:
+    """The report could not be stored."""
+
+    path: str
+    reason: str

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tokguard.evidence import Unchecked
+from tokguard.evidence import Unchecked, Unwritten
 from tokguard.evidence.checkpoint.comparison import BaseComparison
 from tokguard.evidence.checkpoint.damage import Damage
 from tokguard.evidence.checkpoint.folder import Embeddings, Resave, StopIds
@@ -37,7 +37,7 @@ SAVE = (Reloaded, SavedForm)
 FOLDER = (BaseComparison, Embeddings, StopIds)
 EVENTS = (
     *(Unchecked, FlagsInRows, SpoiledFlags, DataFile, DroppedRows, CollatorFailure, Overlap),
-    *(PromptEnding, Damage, Resave, AdapterStops, SaveFailure, WriteFailure),
+    *(PromptEnding, Damage, Resave, AdapterStops, SaveFailure, WriteFailure, Unwritten),
 )
 """These are judged where they arise, and no stage lists their rules as skipped."""
 

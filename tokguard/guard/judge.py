@@ -12,8 +12,9 @@ from tokguard.evidence import Unavailable, Unchecked
 from tokguard.evidence.rows.row_set import NO_ROWS, Excerpt, RowSet
 from tokguard.guard.ranks import launched_first
 from tokguard.host import Host
+from tokguard.render.log import log_findings
 from tokguard.render.terminal import print_report
-from tokguard.report import ROWS_NAMED, Finding, GuardError, Report, Severity, Skipped, merged
+from tokguard.report import Finding, GuardError, Report, Severity, Skipped, merged, with_rows
 from tokguard.rules import RULES
 from tokguard.rules.declare import Check, Problem, Scale
 from tokguard.rules.fixes import worded
@@ -51,6 +52,10 @@ class Judge:
     def repairs(self, rule: str) -> bool:
         return self.config.repair and rule not in self.config.ignore
 
+    def number(self, where: str | None, position: int) -> int | None:
+        """The user's own number of a row, if that is known."""
+        return self.host.renumber(where, position) if self.host.renumber else position
+
     def unchecked(self, why: Unchecked) -> Report:
         return replace(self(why), complete=False)
 
@@ -59,6 +64,7 @@ class Judge:
         # Each rank maps the same rows, often before they have met.
         if report.findings and self.host.console and launched_first():
             print_report(report, out=self.host.console())
+            log_findings(report.findings)
         if not report.ok and self.stops:
             raise GuardError(report) from cause
 
@@ -84,19 +90,20 @@ class Judge:
             Severity(self.config.severity.get(name, severity)),
             problem.message,
             worded(problem.help, self.host.words),
-            rows=tuple(rows.positions[:ROWS_NAMED].tolist()) if rows.numbered else (),
             count=rows.count,
             total=rows.total,
             where=where,
             details=(*rows.details, *problem.details, *([("cause", problem.cause)] if problem.cause else [])),
             excerpts=(*((self._label(shown, where), shown.text) for shown in rows.excerpts), *problem.excerpts),
+            _blame=problem.blame,
+            _crashes=problem.crashes,
         )
+        if rows.numbered:
+            finding = with_rows(finding, rows.positions)
         return self.host.locate(finding) if self.host.locate else finding
 
     def _label(self, excerpt: Excerpt, where: str | None) -> str:
-        row = excerpt.position
-        if row is not None and self.host.renumber:
-            row = self.host.renumber(where, row)
+        row = None if excerpt.position is None else self.number(where, excerpt.position)
         return f"one {excerpt.verb or 'row'}" if row is None else f"row {row} {excerpt.verb}".rstrip()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tokguard.evidence import stages
 from tokguard.evidence.model.facts import EmbeddingSize
@@ -58,7 +59,7 @@ def judge_prepared(split: Split, setting: LossSetting | None, ranks: Ranks) -> R
 def judge_overlap(train: Split | None, evaluation: Split, judge: Judge) -> Report:
     if train is None or train.sequences is None or train.few or evaluation.sequences is None:
         return skip(f"{evaluation.name} or the training set can only be watched", Overlap)
-    return judge(Overlap(train.sequences, evaluation.sequences), where=evaluation.name)
+    return judge(Overlap(train.sequences, evaluation.sequences, partial(judge.number, None)), where=evaluation.name)
 
 
 def _judge_scan(split: Split, scan: SequenceScan, setting: LossSetting) -> Report:

@@ -4,10 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tokguard.evidence.rows.ranks import Ranks
 from tokguard.render.progress import track
+
+_ALONE = ContextVar("alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For a check that one process makes by itself, whether or not the others make it too."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
 
 
 def launched_first() -> bool:
@@ -17,7 +32,7 @@ def launched_first() -> bool:
 
 def current_ranks() -> Ranks:
     distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+    if _ALONE.get() or distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return Ranks(track=track)
     rank, size = distributed.get_rank(), distributed.get_world_size()
 

@@ -75,9 +75,10 @@ def behind_crash(split: Split, setting: RawSetting, crash: BaseException) -> tup
             rows = (raw.rows.item(at) for at in range(raw.rows.total))
             return find_formatter_failure(setting.formatter, rows, crash, setting.judge, where=split.name)
         if raw and raw.columns.kind == "conversation":
-            report = setting.judge(scan_rows(raw.rows, raw.inspector, render_every_row=True), where=split.name)
-            if report.ok and getattr(setting.args, "assistant_only_loss", False):
-                report = merged([report, setting.judge(without_an_assistant(raw), where=split.name)])
+            if getattr(setting.args, "assistant_only_loss", False):
+                report = setting.judge(without_an_assistant(raw), where=split.name)
+            if report.ok:
+                report = setting.judge(scan_rows(raw.rows, raw.inspector, render_every_row=True), where=split.name)
     return report, None
 
 

@@ -71,7 +71,6 @@ class Guard:
         """With the training set alone."""
         self._waiting = False
         """Its verdict waits for the first real batch."""
-        self._rows_judged = False
         self._seen_by_host = False
         self._own_loss = False
 
@@ -79,7 +78,7 @@ class Guard:
     def report(self) -> Report:
         with shielded(Report()):
             self.watching.note_failures()
-        return self._run_report.report if self._rows_judged else replace(self._run_report.report, complete=False)
+        return self._run_report.so_far
 
     @property
     def has_tokenizer(self) -> bool:
@@ -102,7 +101,7 @@ class Guard:
         with shielded(trouble, *(rules or rules_on(*stages.DATA))):
             yield
         with shielded(Report()):
-            if trouble.skipped and not rules and not self._rows_judged:
+            if trouble.skipped and not rules and not self._run_report.rows_judged:
                 trouble = merged([trouble, self.judge.unchecked(Unchecked(trouble.skipped[0].reason))])
             if trouble.skipped:
                 self.note(trouble)
@@ -116,7 +115,15 @@ class Guard:
 
     def conclude(self, report: Report, *, verdict: bool = False) -> None:
         """End a stage that the host has judged by itself."""
-        self._run_report.conclude(report, verdict=verdict)
+        self._run_report.conclude(report, last=verdict)
+
+    def keep_report_in(self, folder: str | Path | None) -> None:
+        if folder:
+            self._run_report.keep_in(str(folder))
+
+    def stopped_by(self, error: GuardError) -> None:
+        """Record what has stopped the run outside of its stages, and was printed there."""
+        self._run_report.note(error.report, quietly=True)
 
     def adopt(self, processing_class: Any) -> None:
         """Name the run's tokenizer or processor. Anything else, such as an image processor, is left alone."""
@@ -172,7 +179,7 @@ class Guard:
         Where the training rows can only be watched, their part waits for `begin_step`.
         """
         if train := stage.train:
-            self._train, self._waiting, self._rows_judged = replace(stage, splits=[train]), False, False
+            self._train, self._waiting, self._run_report.rows_judged = replace(stage, splits=[train]), False, False
             self._run_report.begin_training_set()
             watched = any(current_ranks().gather(bool(train.watched_because)))
             if watched and self._tokenizer and stage.task.preparation:
@@ -246,6 +253,7 @@ class Guard:
         self.watching.finish()
         self.before_save()
         self._run_report.repeat_late()
+        self._run_report.store()
 
     def rows_on_request(self, task: Task, dataset: Any, collator: Collator, args: Any, model: Any) -> SequenceScan:
         """The training rows for a preview, which may call any code."""
@@ -282,7 +290,7 @@ class Guard:
     def _judge_stage(self, stage: Stage, model: Any) -> None:
         train, tokenizer = stage.train, self._tokenizer
         if tokenizer is None:
-            skipped = [Skipped(name, _NO_TOKENIZER.reason) for name in RULES if name != "unchecked"]
+            skipped = [Skipped(name, _NO_TOKENIZER.reason) for name, rule in RULES.items() if rule.subject != "run"]
             warning = self.judge.unchecked(_NO_TOKENIZER) if train and stage.task.preparation else Report()
             self.conclude(merged([warning, Report(skipped=skipped, complete=False)]), verdict=train is not None)
             return
@@ -317,8 +325,8 @@ class Guard:
         if train is None:
             return report
         # With `dispatch_batches`, only the first rank reads rows.
-        self._rows_judged = any(ranks.gather(train.sequences is not None and train.sequences.shows_labels))
-        if self._rows_judged:
+        self._run_report.rows_judged = any(ranks.gather(train.sequences is not None and train.sequences.shows_labels))
+        if self._run_report.rows_judged:
             return report
         if not report.ok or (train.raw and train.raw.columns.kind == "images"):
             return replace(report, complete=False)

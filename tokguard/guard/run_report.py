@@ -1,4 +1,4 @@
-"""The report of one run: ranks agree on it, it is printed once, and it decides whether the run goes on."""
+"""The report of one run: ranks agree on it, it is told once and stored, and it decides whether the run goes on."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tokguard.guard.judge import Judge
-from tokguard.guard.ranks import current_ranks
+from tokguard.guard.ranks import current_ranks, launched_first
+from tokguard.guard.report_file import ReportFile
+from tokguard.render.log import log, log_findings
 from tokguard.render.terminal import print_findings, print_verdict
-from tokguard.report import Finding, GuardError, Report, merged, problems
+from tokguard.report import Finding, GuardError, Report, merged, problems, verdict
+from tokguard.rules import fixes
 
 
 class RunReport:
@@ -23,6 +26,16 @@ class RunReport:
         self._printed: set[object] = set()
         self._late: list[Finding] = []
         self._before_training_set: Report | None = None
+        self.rows_judged = False
+        self._file: ReportFile | None = None
+
+    @property
+    def so_far(self) -> Report:
+        return self.report if self.rows_judged else replace(self.report, complete=False)
+
+    def keep_in(self, folder: str) -> None:
+        if self._judge.host.console and (self._file is None or self._file.folder != folder):
+            self._file = ReportFile(folder)
 
     def before_step_1(self) -> None:
         self._started = False
@@ -38,28 +51,43 @@ class RunReport:
         finally:
             self.seconds += time.perf_counter() - start
 
-    def conclude(self, stage: Report, *, verdict: bool = False, crash: BaseException | None = None) -> None:
-        """End a stage on all ranks at once. `crash` is an exception that the findings explain."""
+    def conclude(self, stage: Report, *, last: bool = False, crash: BaseException | None = None) -> None:
+        """End a stage on all ranks at once. The `last` gives the verdict. The findings explain the `crash`."""
         ranks = current_ranks()
         parts = ranks.gather(stage)
         stage = replace(merged(parts), summary=max((part.summary for part in parts), key=len))
         stops = not stage.ok and self._judge.stops and (not self._started or crash is not None)
         self.note(stage, quietly=ranks.rank != 0)
         console = self._judge.host.console
-        if console and ranks.rank == 0 and (verdict or (stops and self.report.checked)):
+        if console and ranks.rank == 0 and (last or (stops and self.report.checked)):
             print_verdict(self.report, self.seconds, console())
+            log("\n  ".join([verdict(self.report), *self.report.summary]))
         if stops:
-            raise GuardError(self.report) from crash
+            rest: fixes.Help = ["later checks did not run; ", fixes.SHOW_THE_REST, " shows all faults at once"]
+            advice = "" if last or self.rows_judged else fixes.worded(rest, self._judge.host.words)
+            if advice and console and ranks.rank == 0:
+                console().print(f"  {advice}")
+            raise GuardError(self.report, advice) from crash
 
-    def note(self, part: Report, *, quietly: bool = False) -> None:
+    def note(self, part: Report, *, quietly: bool = False, running_counts: bool = False) -> None:
         """Record what this rank found by itself. What repeats, as it may at each checkpoint, is printed once."""
         self.report = merged([self.report, part])
         fresh = {_gist(finding): finding for finding in part.findings if _gist(finding) not in self._printed}
         self._printed |= fresh.keys()
         if not quietly and (console := self._judge.host.console):
             print_findings(fresh.values(), console())
+            log_findings(fresh.values())
         if self._started:
             self._late += [finding for finding in problems(part) if finding not in self._late]
+        self.store(running_counts=running_counts)
+
+    def store(self, *, running_counts: bool = False) -> None:
+        if self._file is None or current_ranks().rank != 0 or not launched_first():
+            return
+        if failure := self._file.write(self.so_far, running_counts=running_counts):
+            file, self._file = self._file, None
+            self.note(self._judge(failure))
+            self._file = file
 
     def begin_training_set(self) -> None:
         """A run may be checked again, as when a notebook calls `train` after a fix. The earlier verdict then goes."""
@@ -77,7 +105,7 @@ class RunReport:
         replaced = set(map(fault_of, newer))
         for findings in (self.report.findings, self._late):
             findings[:] = [old for old in findings if fault_of(old) not in replaced]
-        self.note(replace(part, findings=newer), quietly=current_ranks().rank != 0)
+        self.note(replace(part, findings=newer), quietly=current_ranks().rank != 0, running_counts=True)
 
     def repeat_late(self) -> None:
         """What was found during training has long scrolled away."""

@@ -20,6 +20,11 @@ ENOUGH_ROWS = 100
 """To tell a share by."""
 
 
+def evaluation_set(key: str | None) -> str:
+    """Its name, given its key among several."""
+    return EVALUATION if key is None else f"{EVALUATION} {str(key)!r}"
+
+
 @dataclass(eq=False)
 class Split:
     """One dataset. A host tells it what it has seen, and the guard adds its scans."""

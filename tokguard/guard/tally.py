@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tokguard.config import GuardConfig
 from tokguard.guard.run_report import fault_of
 from tokguard.report import ROWS_NAMED, Finding, Severity
+from tokguard.row_numbers import joined
 from tokguard.rules import RULES
 from tokguard.rules.declare import Scale
 
@@ -59,9 +60,11 @@ def _added(earlier: _Count, later: _Count) -> _Count:
         return earlier
     finding = replace(
         one,
-        rows=tuple(sorted({*one.rows, *other.rows}))[:ROWS_NAMED] if earlier.place == later.place else one.rows,
         count=one.count + other.count,
         total=(one.total or 0) + (other.total or 0),
         severity=min(one.severity, other.severity, key=lambda level: level.rank),
     )
+    if earlier.place == later.place:
+        rows = tuple(sorted({*one.rows, *other.rows}))[:ROWS_NAMED]
+        finding = replace(finding, rows=rows, _all_rows=joined(one._all_rows, other._all_rows))
     return replace(earlier, finding=finding)

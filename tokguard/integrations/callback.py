@@ -10,17 +10,18 @@ from transformers import TrainerCallback
 
 from tokguard.config import GuardConfig, as_config
 from tokguard.evidence import stages
-from tokguard.guard.judge import Judge, rules_on
+from tokguard.guard.judge import Judge, rules_on, shielded
 from tokguard.guard.run import Guard
 from tokguard.guard.taps import untapped
 from tokguard.guard.verification import SAVE_RULES
 from tokguard.host import Host
-from tokguard.report import Report
+from tokguard.report import Report, level_of
 from tokguard.tasks import task_of
-from tokguard.upstream import loaders, sft, storage
+from tokguard.upstream import loaders, sft, storage, trackers
 
 _ALONE = Host(sees_every_save=False)
 _ROW_RULES = rules_on(*stages.RAW_ROWS, *stages.LOSS)
+_COUNTED = {"error": "errors", "warning": "warnings", "note": "notes", "fixed": "repaired"}
 
 
 class TokGuardCallback(TrainerCallback):
@@ -53,6 +54,10 @@ class TokGuardCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         guard, model, loader = self._guard, run.get("model"), run.get("train_dataloader")
         guard.begin_run()
+        with shielded(Report()):
+            guard.keep_report_in(args.output_dir)
+            if (trainer := trackers.trainer_calling(state)) and trackers.reports_to_a_tracker(trainer):
+                trackers.add_to_next_log(trainer, self._counts)
         with guard.hook():
             if guard.needs_loader:
                 self._adopt(run.get("processing_class"), loader)
@@ -101,6 +106,10 @@ class TokGuardCallback(TrainerCallback):
     def _begin_watched_step(self, args: Any, state: Any, control: Any, **run: Any) -> None:
         with self._guard.hook():
             self._guard.begin_step(run.get("model"))
+
+    def _counts(self) -> dict[str, int]:
+        levels = list(map(level_of, self.report.findings))
+        return {f"tokguard/{name}": levels.count(level) for level, name in _COUNTED.items()}
 
     def _adopt(self, processing_class: Any, loader: Any) -> None:
         """Without a processing class, the Trainer saves the collator's tokenizer."""

@@ -1,1 +1,1 @@
-"""A run that is prepared by the real trainer and never started: `tokguard check --data` and `tokguard preview`."""
+"""A run that is prepared by the real trainer and never started: `check_data`, `check --data` and `preview`."""

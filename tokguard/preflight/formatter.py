@@ -14,10 +14,10 @@ from tokguard.preflight.plan import CannotRun
 
 
 @contextmanager
-def imported(name: str | None) -> Iterator[Callable[..., Any] | None]:
+def imported(name: Callable[..., Any] | str | None) -> Iterator[Callable[..., Any] | None]:
     """`module:function` from the working directory, or `path/file.py:function`. No `__pycache__` is left there."""
-    if name is None:
-        yield None
+    if not isinstance(name, str):
+        yield name
         return
     module, _, function = name.rpartition(":")
     if not module or not function:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokguard.report import Finding
+from tokguard.rules.fixes import Fix
 
 
-class CannotRun(Exception):
+class CannotRun(ValueError):
     """The plan cannot be followed. The text is one line with the cause and the fix."""
 
     def __init__(self, reason: str, findings: Sequence[Finding] = ()) -> None:
@@ -28,6 +29,8 @@ class Input:
     """More arguments of `load_dataset`, for a folder or a Hub dataset."""
     columns: Sequence[str] | None = None
     """The only columns to keep."""
+    held: Any = None
+    """The rows themselves, which `sources` then only names."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,22 @@ class Plan:
     revision: str | None = None
     train: Sequence[Input] = ()
     evaluation: Sequence[Input] = ()
+    named_evaluations: Mapping[str, Input] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Arguments of SFTConfig."""
     lora: bool = False
     columns: Mapping[str, str] = field(default_factory=dict)
     """The user's name for `text`, `messages`, `prompt` or `completion`."""
-    formatter: str | None = None
+    formatter: Callable[[Any], Any] | str | None = None
+    """Or where to import it from."""
+    tokenizer: Any = None
+    """The user's own, in place of the model's."""
+    collator: Any = None
+    loaded_model: Any = None
+    """Its configuration outranks the files of `model`."""
+    words: Mapping[Fix, str] = field(default_factory=dict)
+    """How to word advice for whoever made the plan."""
+    encoding: str | None = None
     limit: int | None = None
     trust_remote_code: bool = False
     remarks: Sequence[str] = ()

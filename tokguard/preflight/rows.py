@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import datasets
 
 from tokguard.datafiles import Data, DataError, read_data
+from tokguard.datafiles.held import read_held
+from tokguard.datafiles.names import Names
+from tokguard.datafiles.source import Source, source_of
 from tokguard.evidence.rows.data_file import DataFile
 from tokguard.preflight.plan import CannotRun, Input, Plan
 from tokguard.tasks.sft_columns import TELLING_COLUMNS
@@ -16,18 +20,21 @@ from tokguard.text import listed
 
 
 class PlannedRows:
-    def __init__(self, inputs: Sequence[Input], plan: Plan, scratch: Path) -> None:
+    def __init__(self, inputs: Sequence[Input], plan: Plan, scratch: Path, *, to_write: bool = False) -> None:
+        """Rows that are read `to_write` them again lose no digit and no column."""
         wanted = [*plan.columns.values(), *filter(None, [plan.settings.get("dataset_text_field")])]
         self.sources = sources = [source for entry in inputs for source in entry.sources]
         self.name = ", ".join(sources) if len(sources) <= 3 else f"{sources[0]} and {len(sources) - 1:,} more"
         if len(inputs) == 1 and inputs[0].split not in (None, "train"):
             self.name += f" ({inputs[0].split})"
-        self._parts = [_read(entry, scratch, plan.limit, wanted) for entry in inputs]
+        self._parts = [_read(entry, plan, scratch, wanted, exact=to_write) for entry in inputs]
         self.dataset = self._joined([_kept(d.rows, e.columns) for d, e in zip(self._parts, inputs, strict=True)])
+        self.as_given = self.dataset
+        self.renamed: dict[str, str] = {}
         self.steps: list[str] = []
         """The calls that give the user's own dataset these columns."""
         if plan.columns and len(self.dataset):
-            self._choose(plan.columns)
+            self._choose(plan.columns, keeps_rivals=to_write)
 
     @property
     def files(self) -> list[DataFile]:
@@ -44,12 +51,13 @@ class PlannedRows:
             return f"the {'first' if self.partial else 'one'} row of {self.name}"
         return f"{'the first' if self.partial else 'all'} {count:,} rows of {self.name}" if count else self.name
 
+    @cached_property
+    def read_from(self) -> list[Source]:
+        return [source for part in self._parts for source in part.sources]
+
     def locate(self, row: int) -> str:
-        for part in self._parts:
-            if row < len(part.rows):
-                return part.locate(row)
-            row -= len(part.rows)
-        raise IndexError("there is no such row")
+        source, own = source_of(self.read_from, row)
+        return source.locate(own)
 
     def _joined(self, parts: list[Any]) -> Any:
         try:
@@ -58,22 +66,30 @@ class PlannedRows:
             cause = "a column has another type in each, so `trl sft` cannot join them"
             raise CannotRun(f"{self.name}: {cause}; keep only the shared ones with `columns`") from None
 
-    def _choose(self, named: Mapping[str, str]) -> None:
+    def _choose(self, named: Mapping[str, str], *, keeps_rivals: bool) -> None:
         """Give the named columns TRL's names, and remove those that TRL would prefer to them."""
         columns = self.dataset.column_names
         for role, name in named.items():
             if name not in columns:
-                raise CannotRun(f"--{role}-column {name}: {self.name} has only the columns {listed(columns)}")
+                hint = f"; to train on `{role}`, leave the option out" if role in columns else ""
+                raise CannotRun(f"--{role}-column {name}: {self.name} has only the columns {listed(columns)}{hint}")
         chosen = dict(named)
         if "messages" in chosen and self._is_sharegpt(chosen["messages"]):
             chosen = {"conversations": chosen["messages"]}
         elif chosen.keys() & {"prompt", "completion"}:
             chosen = {role: role for role in ("prompt", "completion") if role in columns} | chosen
         preferred = {*TELLING_COLUMNS, "input_ids", *([] if "messages" in named else ["text"])}
-        if rivals := [name for name in columns if name in preferred and name not in chosen.values()]:
+        rivals = [name for name in columns if name in preferred and name not in chosen.values()]
+        if rivals and keeps_rivals:
+            self._rename({name: _unused(f"other_{name}", columns) for name in rivals})
+        elif rivals:
             self.dataset = self.dataset.remove_columns(rivals)
             self.steps.append(f".remove_columns({rivals!r})")
-        if renames := {name: role for role, name in chosen.items() if name != role}:
+        self._rename({name: role for role, name in chosen.items() if name != role})
+
+    def _rename(self, renames: dict[str, str]) -> None:
+        if renames:
+            self.renamed |= renames
             self.dataset = self.dataset.rename_columns(renames)
             self.steps.append(f".rename_columns({renames!r})")
 
@@ -82,9 +98,24 @@ class PlannedRows:
         return isinstance(first, list) and isinstance(first[0], dict) and {"from", "value"} <= first[0].keys()
 
 
-def _read(entry: Input, scratch: Path, limit: int | None, wanted: Sequence[str]) -> Data:
+def _unused(name: str, columns: Sequence[str]) -> str:
+    return _unused(f"other_{name}", columns) if name in columns else name
+
+
+def _read(entry: Input, plan: Plan, scratch: Path, wanted: Sequence[str], *, exact: bool) -> Data:
     try:
-        return read_data(entry.sources, scratch, limit=limit, split=entry.split, wanted=wanted, options=entry.options)
+        if entry.held is not None:
+            return read_held(entry.sources[0], entry.held, scratch, None if plan.formatter else Names(wanted))
+        return read_data(
+            entry.sources,
+            scratch,
+            limit=plan.limit,
+            split=entry.split,
+            wanted=wanted,
+            options=entry.options,
+            encoding=plan.encoding,
+            exact=exact,
+        )
     except DataError as error:
         raise CannotRun(str(error)) from error
 

@@ -5,29 +5,29 @@ from __future__ import annotations
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tokguard.config import GuardConfig
 from tokguard.evidence import stages
-from tokguard.evidence.checkpoint.comparison import BaseComparison
-from tokguard.evidence.checkpoint.damage import Damage
-from tokguard.evidence.checkpoint.folder import Checkpoint
-from tokguard.evidence.folder.files import Files
 from tokguard.evidence.folder.origin import locate
 from tokguard.evidence.sequences.scan import SequenceScan
-from tokguard.guard.checkpoint import code_not_run, open_base
 from tokguard.guard.judge import Judge, skip
-from tokguard.guard.run import Guard
+from tokguard.guard.ranks import alone
+from tokguard.guard.splits import EVALUATION, evaluation_set
+from tokguard.isolation.traces import without_trace
 from tokguard.preflight.formatter import imported
-from tokguard.preflight.host import command_line, unrepaired
-from tokguard.preflight.plan import CannotRun, Plan
+from tokguard.preflight.model_files import open_model
+from tokguard.preflight.plan import CannotRun, Input, Plan
 from tokguard.preflight.rows import PlannedRows
+from tokguard.preflight.selection import Selection, Splits, added_up, rows_of
 from tokguard.preflight.template import template_path
-from tokguard.report import Report, merged
+from tokguard.report import Finding, GuardError, Report, merged, problems
+from tokguard.text import counted
 from tokguard.upstream import loading, sft_script
+from tokguard.upstream.lone_process import as_a_lone_process
 from tokguard.upstream.tokenizer import undisturbed
 
 _AFTER_PREPARATION = (*stages.LOSS, *stages.MODEL, *stages.SAVE)
@@ -36,97 +36,110 @@ _AFTER_PREPARATION = (*stages.LOSS, *stages.MODEL, *stages.SAVE)
 @dataclass(frozen=True)
 class Rehearsal:
     report: Report
-    rows: PlannedRows
+    train: Selection
+    """The training rows that were not set aside."""
     sequences: SequenceScan | None = None
-    """The tokenized training rows, if the run got that far."""
+    """Those rows as tokens, if the run got that far."""
 
 
 @contextmanager
-def rehearse(plan: Plan, config: GuardConfig) -> Iterator[Rehearsal]:
+def opened(plan: Plan, config: GuardConfig, *, to_write: bool = False) -> Iterator[Preflight]:
     """The rows lie in a temporary folder, which goes at the end of the block."""
-    with tempfile.TemporaryDirectory(prefix="tokguard-", ignore_cleanup_errors=True) as scratch:
-        # What a formatter prints must not get into --json.
-        with redirect_stdout(sys.stderr), imported(plan.formatter) as formatter, loading.wide_tables():
-            rehearsal = _rehearse(plan, config, formatter, Path(scratch))
-        yield rehearsal
+    with (
+        tempfile.TemporaryDirectory(prefix="tokguard-", ignore_cleanup_errors=True) as scratch,
+        imported(plan.formatter) as formatter,
+        loading.wide_tables(),
+    ):
+        yield Preflight(replace(plan, formatter=formatter), config, Path(scratch), to_write=to_write)
 
 
-def _rehearse(plan: Plan, config: GuardConfig, formatter: Any, scratch: Path) -> Rehearsal:
-    judge, folder = Judge(config), locate(plan.model, plan.revision)
-    splits = [PlannedRows(inputs, plan, scratch) for inputs in (plan.train, plan.evaluation) if inputs]
-    if {"image", "images"} & {*splits[0].dataset.column_names}:
-        raise CannotRun(f"{splits[0].name}: rows with images are not checked here; use GuardedSFTTrainer")
-    files = [judge(file, where=file.name) for rows in splits for file in rows.files]
-    with undisturbed():
-        base = open_base(config.base, plan.trust_remote_code) if config.base else None
-        checkpoint = Checkpoint(Files(folder), plan.model, trust_remote_code=plan.trust_remote_code, base=base)
-        damage = merged([judge(_without_weights(checkpoint)), code_not_run(checkpoint)])
-        if checkpoint.tokenizer is None:
-            if damage.ok:
-                raise checkpoint.damage.serious[0]
-            unchecked = skip("the tokenizer does not load", *stages.DATA)
-            return Rehearsal(
-                merged([damage, *files, unchecked, Report(checked=[plan.model], complete=False)]), splits[0]
-            )
-        drift = judge(BaseComparison(checkpoint, base)) if base and not checkpoint.seal else Report()
-        settings = dict(plan.settings)
-        if template := settings.get("chat_template_path"):
-            settings["chat_template_path"] = template_path(template)
-    found, sequences = _through_the_trainer(plan, settings, config, checkpoint, splits, formatter, scratch)
-    return Rehearsal(merged([damage, *files, found, drift, _remarks(plan, splits)]), splits[0], sequences)
+class Preflight:
+    """A plan with its files read."""
+
+    def __init__(self, plan: Plan, config: GuardConfig, scratch: Path, *, to_write: bool) -> None:
+        self.plan, self.config, self.scratch = plan, config, scratch
+        needs_files = plan.loaded_model is None or plan.tokenizer is None
+        folder = locate(plan.model, plan.revision) if needs_files else None
+        inputs: dict[str | None, Sequence[Input]] = {None: plan.train, EVALUATION: plan.evaluation}
+        inputs |= {evaluation_set(key): [entry] for key, entry in plan.named_evaluations.items()}
+        self.splits = {
+            where: Selection.of(PlannedRows(entries, plan, scratch, to_write=to_write and where is None))
+            for where, entries in inputs.items()
+            if entries
+        }
+        train = self.splits[None]
+        if {"image", "images"} & {*train.dataset.column_names}:
+            raise CannotRun(f"{train.rows.name}: rows with images are not checked here; use GuardedSFTTrainer")
+        self.settings = dict(plan.settings)
+        with undisturbed():
+            self.model = open_model(plan, folder, Judge(config), scratch)
+            if self.model.tokenizer is not None and (template := self.settings.get("chat_template_path")):
+                self.settings["chat_template_path"] = template_path(template)
+
+    def check(self) -> Rehearsal:
+        """The rows as the user gave them, and their files."""
+        rows, judge = [split.rows for split in self.splits.values()], Judge(self.config)
+        files = [judge(file, where=file.name) for part in rows for file in part.files]
+        steps = [f"to train on these columns, call dataset{''.join(part.steps)}" for part in rows if part.steps]
+        rehearsal = self.rehearse(self.splits)
+        return replace(rehearsal, report=merged([*files, rehearsal.report, Report(summary=steps)]))
+
+    def rehearse(self, splits: Splits) -> Rehearsal:
+        if self.model.tokenizer is None:
+            return Rehearsal(self.model.report, splits[None])
+        with sft_script.overheard(progress=sys.stderr.isatty() or "ipykernel" in sys.modules) as said:
+            # This takes seconds to import, so every quick refusal comes first.
+            from tokguard.preflight import trainer
+
+            with as_a_lone_process(), alone(), without_trace(self.plan.tokenizer):
+                args = trainer.arguments(self.settings, self.scratch)
+                left, findings = splits, list[Finding]()
+                while True:
+                    attempt = trainer.attempt(self.plan, self.model, args, left, self.config)
+                    findings = added_up([*findings, *attempt.report.findings])
+                    if not attempt.crash or (fewer := _without_crashing_rows(left, findings)) is None:
+                        break
+                    left = fewer
+        coverage = " and ".join(split.rows.coverage for split in splits.values())
+        report = merged([self.model.report, replace(attempt.report, findings=findings, checked=[coverage])])
+        if attempt.crash:
+            return Rehearsal(merged([_stopped(report, attempt.crash), self._remarks(splits)]), left[None])
+        # Its warnings about attention kernels concern the stand-in.
+        warned = [f"TRL warns: {_abridged(text)}" for text in said if "attention" not in text.lower()]
+        lines = [*_set_aside(splits, left), _preparation(self.plan, args), *warned]
+        return Rehearsal(merged([report, Report(summary=lines), self._remarks(splits)]), left[None], attempt.sequences)
+
+    def _remarks(self, splits: Splits) -> Report:
+        unread = [len(split.rows.dataset) for split in splits.values() if split.rows.partial]
+        lines = [f"partial: rows after the first {self.plan.limit or count:,} were not read" for count in unread]
+        return Report(summary=[*lines, *self.plan.remarks])
 
 
-def _through_the_trainer(
-    plan: Plan,
-    settings: dict[str, Any],
-    config: GuardConfig,
-    checkpoint: Checkpoint,
-    splits: Sequence[PlannedRows],
-    formatter: Any,
-    scratch: Path,
-) -> tuple[Report, SequenceScan | None]:
-    with sft_script.overheard(progress=sys.stderr.isatty()) as said:
-        # These take seconds to import, so every quick refusal comes first.
-        from tokguard.preflight import trainer
-        from tokguard.preflight.tiny_model import tiny_model
-
-        args = trainer.arguments(settings, scratch)
-        model, described = tiny_model(checkpoint)
-        guard = Guard(Judge(config, command_line(splits, describes_model=described)))
-        try:
-            trainer.build(
-                guard,
-                lora=plan.lora,
-                model=model,
-                args=args,
-                processing_class=checkpoint.tokenizer,
-                train_dataset=splits[0].dataset,
-                eval_dataset=splits[1].dataset if len(splits) > 1 else None,
-                formatting_func=formatter,
-            )
-        except (Exception, SystemExit) as error:  # A formatter that exits must not decide our exit code.
-            stop = f"TRL stops with {type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
-            if guard.report.ok:
-                raise CannotRun(_abridged(stop), _retold(guard.report, splits).findings) from error
-            return merged(
-                [_retold(guard.report, splits), Report(complete=False), skip(_abridged(stop, 200), *_AFTER_PREPARATION)]
-            ), None
-    # Its warnings about attention kernels concern the stand-in.
-    warned = [f"TRL warns: {_abridged(text)}" for text in said if "attention" not in text.lower()]
-    sequences = guard.sequences
-    lines = [_preparation(plan, args), *warned]
-    return merged([_retold(guard.report, splits), Report(summary=lines)]), sequences
+def _without_crashing_rows(splits: Splits, findings: list[Finding]) -> Splits | None:
+    """Or without all faulty rows, if no finding owns up to the crash. None if no row goes, or no training row stays."""
+    for suspects in ([finding for finding in findings if finding._crashes], problems(Report(findings))):
+        left = {
+            where: split.without(rows_of(finding for finding in suspects if finding.where == where))
+            for where, split in splits.items()
+        }
+        if left != splits:
+            left = {where: split for where, split in left.items() if len(split.numbers)}
+            return left if None in left else None
+    return None
 
 
-def _retold(report: Report, splits: Sequence[PlannedRows]) -> Report:
-    findings = list(map(unrepaired, report.findings))
-    return replace(report, findings=findings, checked=[" and ".join(rows.coverage for rows in splits)])
+def _set_aside(splits: Splits, left: Splits) -> list[str]:
+    count = sum(len(split.numbers) for split in splits.values()) - sum(len(split.numbers) for split in left.values())
+    return [f"{counted(count, 'row')} would stop the preparation; the later checks ran on the others"] if count else []
 
 
-def _without_weights(checkpoint: Checkpoint) -> Damage:
-    """A laptop may hold only pointers to the weights."""
-    damage = checkpoint.damage
-    return Damage([error for error in damage.serious if error not in checkpoint.weights.damage], damage.minor)
+def _stopped(report: Report, crash: BaseException) -> Report:
+    if isinstance(crash, GuardError) and not report.ok:
+        return merged([report, Report(complete=False), skip("no row can be prepared", *_AFTER_PREPARATION)])
+    stop = f"TRL stops with {type(crash).__name__}: {' '.join(str(crash).split())}".removesuffix(": ")
+    if report.ok:
+        raise CannotRun(_abridged(stop), report.findings) from crash
+    return merged([report, Report(complete=False), skip(_abridged(stop, 200), *_AFTER_PREPARATION)])
 
 
 def _preparation(plan: Plan, args: Any) -> str:
@@ -144,10 +157,3 @@ def _abridged(text: str, width: int = 400) -> str:
         if (end := max(text.rfind(mark, 0, width) for mark in (". ", "! "))) > 0
         else f"{text[:width]}..."
     )
-
-
-def _remarks(plan: Plan, splits: Sequence[PlannedRows]) -> Report:
-    lines = [f"to train on these columns, call dataset{''.join(rows.steps)}" for rows in splits if rows.steps]
-    if any(rows.partial for rows in splits):
-        lines.append(f"partial: rows after the first {plan.limit:,} were not read")
-    return Report(summary=[*lines, *plan.remarks])

@@ -34,6 +34,11 @@ def template_path(given: str) -> str:
     return str(source.files.path)
 
 
+def source_of_template(path: str) -> str:
+    """The Jinja text behind what `template_path` gave."""
+    return read_text(path) if path.endswith(_SUFFIXES) else Checkpoint(Files(locate(path)), path).template.text
+
+
 def _check_file(name: str) -> None:
     text = read_text(name)
     if text.startswith("\ufeff"):

@@ -19,10 +19,10 @@ _MOST_ROWS = 2**22
 _OTHER_TASKS = ("ForMaskedLM", "Classification", "ForQuestionAnswering")
 
 
-def tiny_model(checkpoint: Checkpoint) -> tuple[Any, bool]:
+def tiny_model(checkpoint: Checkpoint, tokenizer: Any) -> tuple[Any, bool]:
     """The model, and whether any file describes the real one."""
     _require_causal(checkpoint)
-    tokenizer, files = checkpoint.tokenizer, checkpoint.files
+    files = checkpoint.files
     try:
         rows = Embeddings(checkpoint).rows
     except Unavailable:

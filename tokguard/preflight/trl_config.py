@@ -27,6 +27,7 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "dataset_kwargs": (dict[str, Any], "a mapping"),
 }
 """The arguments of SFTConfig that change what reaches the loss."""
+SETTINGS = tuple(_SETTINGS)
 _KINDS = _SETTINGS | {
     **dict.fromkeys(("model_name_or_path", "model_revision", "dataset_name", "dataset_config"), _TEXT),
     **dict.fromkeys(("dataset_train_split", "dataset_test_split"), _TEXT),

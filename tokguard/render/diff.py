@@ -8,8 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tokguard.evidence.checkpoint.comparison import TokenizerDiff
-from tokguard.render.terminal import printable
-from tokguard.text import counted
+from tokguard.text import counted, printable
 
 _LINE_LIMIT = 200
 

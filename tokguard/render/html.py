@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import resources
 
 from jinja2 import Environment, StrictUndefined
@@ -11,20 +11,24 @@ from markupsafe import Markup
 from tokguard.evidence.sequences.lengths import Lengths
 from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.render import preview
-from tokguard.render.terminal import printable, skipped_by_reason, verdict
-from tokguard.report import Report, problems
-from tokguard.text import percent
+from tokguard.report import Report, problems, skipped_by_reason, verdict
+from tokguard.text import percent, printable
 
 _ROWS_SHOWN = 8
 
 
 def page(
-    model: str, report: Report, sequences: SequenceScan | None = None, locate: Callable[[int], str] | None = None
+    model: str,
+    report: Report,
+    sequences: SequenceScan | None = None,
+    faulty: Sequence[int] = (),
+    named: Callable[[int], str] | None = None,
 ) -> str:
+    """`faulty` are positions among `sequences`, to be shown first."""
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=_as_text)
     jinja.filters.update(number="{:,}".format, share_of=percent)
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    rows = preview.preview_rows(sequences, _rows_to_show(report, sequences), locate) if sequences else None
+    rows = preview.preview_rows(sequences, _rows_to_show(faulty, sequences), named) if sequences else None
     return jinja.from_string(source).render(
         model=model,
         report=report,
@@ -38,9 +42,8 @@ def page(
     )
 
 
-def _rows_to_show(report: Report, sequences: SequenceScan) -> list[int]:
-    """The first row of each finding, then the telling ones."""
-    faulty = [] if sequences.preparation.packed else [f.rows[0] for f in report.findings if f.rows and not f.where]
+def _rows_to_show(faulty: Sequence[int], sequences: SequenceScan) -> list[int]:
+    faulty = [] if sequences.preparation.packed else faulty
     return list(dict.fromkeys([*faulty, *sequences.telling[:4]]))[:_ROWS_SHOWN]
 
 

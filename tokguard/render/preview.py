@@ -14,7 +14,8 @@ from rich.text import Text
 
 from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.evidence.sequences.tokens import Token, read_tokens, visible
-from tokguard.render.terminal import console, printable
+from tokguard.render.terminal import console
+from tokguard.text import printable
 
 LEGEND = "[special]   · space   ↵ newline   → tab   ▶ a server's prompt ends"
 STYLE = """
@@ -108,9 +109,9 @@ class Preview:
 
 
 def preview_rows(
-    sequences: SequenceScan, rows: int | Iterable[int] | None = None, locate: Callable[[int], str] | None = None
+    sequences: SequenceScan, rows: int | Iterable[int] | None = None, named: Callable[[int], str] | None = None
 ) -> Preview:
-    """With packing, the numbers are those of the packed rows. `locate` says where a row stands in its file."""
+    """With packing, the numbers are those of the packed rows. `named` gives the title of the row at a position."""
     total, collation = sequences.collation.rows.total, sequences.collation
     if rows is None:
         positions = sequences.telling[:4]
@@ -121,9 +122,7 @@ def preview_rows(
     for position in positions:
         if not collation.rows.has(position):
             raise IndexError(f"there is no {noun} {position} among the {total:,} that were checked")
-        name = f"{noun} {position}"
-        if locate and not sequences.preparation.packed:
-            name += f" ({printable(locate(position))})"
+        name = printable(named(position)) if named and not sequences.preparation.packed else f"{noun} {position}"
         if position in sequences.preparation.dropped:
             shown.append(PreviewRow(f"{name} is dropped, since nothing in it is trained on", ()))
             continue

@@ -11,12 +11,12 @@ from tokguard.render.terminal import Forgiving
 DELAY = 1.5
 
 
-def track(batches: Iterator[Any], total: int) -> Iterator[Any]:
+def track(batches: Iterator[Any], total: int, doing: str = "checking") -> Iterator[Any]:
     """Each batch is a pair of rows and their positions."""
     from tqdm.auto import tqdm
 
     with tqdm(
-        total=total, file=Forgiving(sys.stderr), desc="tokguard: checking", unit=" rows", delay=DELAY, leave=False
+        total=total, file=Forgiving(sys.stderr), desc=f"tokguard: {doing}", unit=" rows", delay=DELAY, leave=False
     ) as bar:
         for batch in batches:
             yield batch

@@ -14,7 +14,7 @@ from typing import Any, get_type_hints
 
 from tokguard.evidence import stages
 from tokguard.evidence.rows.row_set import RowSet
-from tokguard.report import Severity
+from tokguard.report import Blame, Severity
 from tokguard.rules.fixes import Help
 
 _NAME = re.compile(r"[a-z]+(-[a-z]+)*")
@@ -26,12 +26,13 @@ class Scale(Enum):
 
     ERROR = "an error"
     WARNING = "a warning"
+    NOTE = "a note"
     SHARE = "by the share of rows: a note under 1%, a warning from 1%, an error from 50%"
     SHARE_WARNING = "a warning from one row, an error from 50% of the rows"
 
     def severity(self, share: float) -> Severity:
-        if self is Scale.WARNING:
-            return Severity.WARNING
+        if self in (Scale.WARNING, Scale.NOTE):
+            return Severity.WARNING if self is Scale.WARNING else Severity.NOTE
         if self is Scale.ERROR or share >= 0.5:
             return Severity.ERROR
         return Severity.NOTE if self is Scale.SHARE and share < 0.01 else Severity.WARNING
@@ -50,7 +51,9 @@ class Problem:
     at_most: Severity = Severity.ERROR
     """Softens the severity that the rule's scale gives."""
     crashes: bool = False
-    """The run cannot go on, so it is an error whatever the share."""
+    """The rows stop the preparation, so it is an error whatever the share. A preflight sets them aside."""
+    blame: Blame = "set-up"
+    """Cleaning drops the rows that are to blame, and refuses a fault of the set-up."""
     explains: Collection[str] = ()
     """Rules whose problems in the same rows are only its symptoms. It then stands for them, and is as severe."""
     few_rows_prove: bool | None = None

@@ -28,6 +28,14 @@ def worded(help: Help, words: Mapping[Fix, str]) -> str:
     )
 
 
+def or_remove(*advice: str | Fix) -> list[str | Fix]:
+    return [*advice, ", or remove them with ", CLEAN]
+
+
+def as_cleaning_does(*advice: str | Fix) -> list[str | Fix]:
+    return [*advice, ", which ", CLEAN, " does"]
+
+
 REPAIR_FIRST = Fix("repair-first", "call tokguard.fix_tokenizer(tokenizer) before the data is tokenized")
 SET_TOKEN = Fix(
     "set-token", "set tokenizer.{role} to a token that the model knows (in a folder: {role} in tokenizer_config.json)"
@@ -52,12 +60,13 @@ NAME_ANSWERS = Fix("name-answers", 'name the answers with dataset.rename_column(
 REMOVE_PROMPT = Fix("remove-prompt", 'remove it with dataset.remove_columns("prompt"), so that `messages` is used')
 RENAME_TO_MESSAGES = Fix("rename-to-messages", 'rename it: dataset.rename_column("{column}", "messages")')
 SET_TEMPLATE = Fix("set-template", "set tokenizer.chat_template, or start from the model's instruct version")
-OR_REMOVE_ROWS = Fix("or-remove-rows", ", or remove them with dataset.filter(...)")
+CLEAN = Fix("clean", "tokguard.clean_data(model, dataset, args)")
+SHOW_THE_REST = Fix("show-the-rest", "tokguard.check_data(model, dataset, args)")
 
 RAISE_LIMIT = Fix("raise-limit", "raise max_length to {length:,}")
 LOWER_LIMIT = Fix("lower-limit", "set max_length to {length:,}")
 RAISE_SOME_LIMIT = Fix("raise-some-limit", "raise the length limit")
-CHECK_ROWS = Fix("check-rows", "check the roles, the answers and the masks of these rows, or remove them")
+CHECK_ROWS = Fix("check-rows", "check the roles, the answers and the masks of these rows")
 CHECK_MARKER = Fix("check-marker", "check that the marker which {collator} looks for is in these rows, as tokens")
 OWN_COLLATOR = Fix("own-collator", "remove data_collator=..., so that TRL's own collator pads by position")
 PADDING_COLLATOR = Fix(

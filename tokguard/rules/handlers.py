@@ -104,7 +104,9 @@ def handler_error(fault: HandlerFault) -> Iterator[Problem]:
     """
     if fault.kind == "raises":
         nulls = f"{fault.column!r} is null in row {fault.rows[0]}" if fault.column else None
-        advice = "correct or filter out these rows, or make the handler accept them"
+        advice: Help = "correct these rows, drop them with dataset.filter(...), or make the handler accept them"
+        if fault.formatter:
+            advice = fixes.or_remove("make the formatter accept these rows, or correct them")
         if not fault.rows:
             advice = "it did not raise again outside the workers; run it without num_proc, or read the chained error"
         yield _problem(fault, f"raises {type(fault.error).__name__}", advice, nulls)
@@ -155,6 +157,7 @@ def formatter_ignored(fault: HandlerFault) -> Iterator[Problem]:
 
 
 def _problem(fault: HandlerFault, message: str, advice: Help, cause: str | None = None) -> Problem:
+    of_rows = fault.formatter and fault.kind in ("raises", "returns-nothing", "wrong-type", "empty-batch")
     return Problem(
         f"{'formatting_func' if fault.formatter else 'the handler'} `{fault.name}` {message}",
         advice,
@@ -163,4 +166,6 @@ def _problem(fault: HandlerFault, message: str, advice: Help, cause: str | None 
         details=[("at", line)] if (line := fault.line) else [],
         excerpts=fault.excerpts,
         at_most=Severity.ERROR if fault.certain else Severity.WARNING,
+        crashes=of_rows,
+        blame="either" if of_rows else "set-up",
     )

@@ -11,10 +11,10 @@ from tokguard.evidence.sequences.endings import ends_in_masked_stop, without_sto
 from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.evidence.sequences.unwanted import unwanted_turns
 from tokguard.evidence.tokenizer.prompt_ending import PromptEnding
-from tokguard.report import Severity
+from tokguard.report import Blame, Severity
 from tokguard.rules import fixes
 from tokguard.rules.declare import Problem, Scale, also, rule
-from tokguard.rules.fixes import Help
+from tokguard.rules.fixes import Fix, Help
 
 
 @rule("collator-error")
@@ -89,6 +89,7 @@ def mask_ignored(sequences: SequenceScan) -> Iterator[Problem]:
             "answers with `weight: 0` or `train: false` are trained on",
             rows=rows,
             help="split such a row into `prompt` and `completion`, with the marked answers in the prompt",
+            blame="either",
             at_most=Severity.WARNING,
         )
     preparation = sequences.preparation
@@ -112,7 +113,8 @@ def mask_ignored(sequences: SequenceScan) -> Iterator[Problem]:
         yield Problem(
             f"the labels do not follow `{'` and `'.join(preparation.masks)}`",
             rows=rows,
-            help="set completion_only_loss=True, and pass no `labels` column beside the masks",
+            help="set completion_only_loss=True, and pass no `labels` column beside the masks; "
+            "if the prompts are meant to count, set it to False",
         )
     elif preparation.masking_asked_by and not sequences.masks_anything:
         yield Problem(
@@ -143,16 +145,16 @@ def rows_dropped(sequences: SequenceScan) -> Iterator[Problem]:
     """
     if rows := sequences.dropped:
         advice = _more_targets(sequences, rows)
-        yield Problem("rows are dropped, since nothing in them is trained on", rows=rows, help=advice)
+        yield Problem("rows are dropped, since nothing in them is trained on", advice, rows, blame="either")
 
 
 @also(rows_dropped)
 def rows_left_out(dropped: DroppedRows) -> Iterator[Problem]:
     if rows := dropped.too_long:
-        advice: Help = [fixes.RAISE_LIMIT.of(length=dropped.longest), ", or shorten or remove these rows"]
+        advice = fixes.or_remove(fixes.RAISE_LIMIT.of(length=dropped.longest), ", or shorten these rows")
         yield Problem(f"rows are dropped, since they are longer than {dropped.limit:,} tokens", rows=rows, help=advice)
     if rows := dropped.without_targets:
-        yield Problem("rows are dropped, since nothing in them is trained on", rows=rows, help=fixes.CHECK_ROWS)
+        yield Problem("rows are dropped, since nothing in them is trained on", fixes.or_remove(fixes.CHECK_ROWS), rows)
 
 
 @rule("no-targets", Scale.SHARE)
@@ -165,9 +167,11 @@ def no_targets(sequences: SequenceScan) -> Iterator[Problem]:
     if rows and not (sequences.in_pieces and len(rows) < (rows.total or 0)):
         advice = _more_targets(sequences, rows)
         proven = rows.are_all and not sequences.may_be_cut(rows)
+        blame: Blame = "either"
         if sequences.changed_by_collator("no-targets"):
+            blame = "set-up"
             advice = fixes.CHECK_MARKER.of(collator=sequences.collation.name)
-        yield Problem("every label is masked, so nothing is learned", rows=rows, help=advice, few_rows_prove=proven)
+        yield Problem("every label is masked, so nothing is learned", advice, rows, few_rows_prove=proven, blame=blame)
 
 
 @rule("truncated", Scale.SHARE)
@@ -182,7 +186,8 @@ def truncated(sequences: SequenceScan) -> Iterator[Problem]:
         yield Problem(
             f"rows lose their {'start' if keep_end else 'end'} at {limit:,} tokens",
             rows=rows,
-            help=_longer(sequences, "shorten or remove these rows"),
+            help=_longer(sequences, *fixes.or_remove("shorten these rows")),
+            blame="either",
             at_most=Severity.ERROR if sequences.teaches_answers and not keep_end else Severity.WARNING,
         )
 
@@ -215,7 +220,7 @@ def stop_not_trained(sequences: SequenceScan) -> Iterator[Problem]:
         advice = fixes.UNMASK_STOP.of(stop=stop)
     elif sequences.cut_by_collator(rows):
         cause = f"{sequences.collation.name} cuts the rows before their end"
-        advice = f"raise the limit in {sequences.collation.name}, or shorten or remove these rows"
+        advice = f"raise the limit in {sequences.collation.name}, or shorten these rows"
     elif sequences.raw and sequences.raw.columns.kind == "conversation":
         cause, advice = "the chat template writes no stop token", "write {{ eos_token }} after each answer in it"
     elif sequences.raw and {"completion", "text"} <= set(sequences.raw.rows.columns):
@@ -228,7 +233,9 @@ def stop_not_trained(sequences: SequenceScan) -> Iterator[Problem]:
             advice = [advice, "; and since the collator masks every pad id, ", fixes.COLLATOR_THAT_KEEPS_STOP]
     masked = ends_in_masked_stop(sequences, rows) and len(rows) * 2 >= (rows.total or 0)
     proven = masked or (rows.are_all and not sequences.may_be_cut(rows))
-    yield Problem("the model will not learn to stop", cause=cause, rows=rows, help=advice, few_rows_prove=proven)
+    tokenized = sequences.raw and sequences.raw.columns.kind == "tokens"
+    blame: Blame = "either" if tokenized and not sequences.changed_by_collator("no-stop") else "set-up"
+    yield Problem("the model will not learn to stop", advice, rows, cause, few_rows_prove=proven, blame=blame)
 
 
 def _without_handover(sequences: SequenceScan, rows: RowSet) -> Iterator[Problem]:
@@ -262,6 +269,7 @@ def double_bos(sequences: SequenceScan) -> Iterator[Problem]:
             "rows start with two BOS tokens",
             rows=rows,
             help=f"remove {bos} from the start of the text, or pass `messages` unrendered",
+            blame="either",
         )
 
 
@@ -278,6 +286,7 @@ def bos_missing(sequences: SequenceScan) -> Iterator[Problem]:
             f"rows do not start with {sequences.special_ids.name(sequences.special_ids.bos)}, as requests will",
             rows=rows,
             help="tokenize with add_special_tokens=True, or put the BOS id first",
+            blame="either",
         )
 
 
@@ -296,6 +305,7 @@ def double_eos(sequences: SequenceScan) -> Iterator[Problem]:
             "rows end with two EOS tokens",
             rows=rows,
             help="append EOS in one place only: load the tokenizer with add_eos_token=False, or pass input_ids",
+            blame="either",
         )
 
 
@@ -309,17 +319,20 @@ def prompts_end_in_eos(saved: PromptEnding) -> Iterator[Problem]:
         )
 
 
-def _longer(sequences: SequenceScan, rest: str) -> Help:
+def _longer(sequences: SequenceScan, *rest: str | Fix) -> Help:
     """Raise the limit, or do the `rest`."""
     positions = sequences.preparation.demands.positions
     if positions and sequences.limit >= positions:
-        return f"{rest}: the model has only {positions:,} positions"
+        return [*rest, f": the model has only {positions:,} positions"]
     length = sequences.needed_length
     return [
         fixes.RAISE_LIMIT.of(length=length) if length else fixes.RAISE_SOME_LIMIT,
-        f", {'and' if length == positions else 'or'} {rest}",
+        f", {'and' if length == positions else 'or'} ",
+        *rest,
     ]
 
 
 def _more_targets(sequences: SequenceScan, rows: RowSet) -> Help:
-    return _longer(sequences, "shorten the prompts") if sequences.fills_the_limit(rows) else fixes.CHECK_ROWS
+    if sequences.fills_the_limit(rows):
+        return _longer(sequences, *fixes.or_remove("shorten the prompts"))
+    return fixes.or_remove(fixes.CHECK_ROWS)

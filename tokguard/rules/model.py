@@ -54,7 +54,8 @@ def beyond_context(sequences: SequenceScan) -> Iterator[Problem]:
         yield Problem(
             f"rows are longer than the model's {demands.positions:,} positions",
             rows=rows,
-            help=[fixes.LOWER_LIMIT.of(length=demands.positions), ", or shorten or remove these rows"],
+            help=fixes.or_remove(fixes.LOWER_LIMIT.of(length=demands.positions), ", or shorten these rows"),
+            blame="either",
             at_most=Severity.ERROR if demands.fails_beyond else Severity.WARNING,
         )
 

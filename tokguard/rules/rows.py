@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tokguard.evidence.model.facts import RowsAndEmbedding
 from tokguard.evidence.rows.data_file import DataFile
+from tokguard.evidence.rows.fault import Fault
 from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.sequences.lost_text import collapsed, unknown
 from tokguard.evidence.sequences.scan import SequenceScan
@@ -66,6 +67,8 @@ def bad_columns(scan: RowScan) -> Iterator[Problem]:
         ),
     }
     message, advice = flaws[columns.flaw]
+    if columns.flaw == "missing" and "instruction" in map(str.casefold, scan.rows.columns):
+        advice = [fixes.NAME_TEXT_COLUMN, "; ", fixes.CLEAN, " converts Alpaca's columns"]
     names = [("columns", listed(scan.rows.columns) or "none")]
     if scan.header_may_be_a_row:
         hint = "if these are the cells of a row, give the file a header"
@@ -83,7 +86,11 @@ def unknown_role(scan: RowScan) -> Iterator[Problem]:
     out, is no alarm.
     """
     for fault, rows in scan.having("role"):
-        yield Problem(fault.what, rows=rows, help=fault.fix, few_rows_prove=rows.are_all)
+        yield Problem(fault.what, rows=rows, help=_fix_of(fault), few_rows_prove=rows.are_all, blame="either")
+
+
+def _fix_of(fault: Fault) -> Help:
+    return fixes.as_cleaning_does(fault.fix) if fault.mendable else fault.fix
 
 
 @rule("bad-row")
@@ -94,7 +101,8 @@ def bad_row(scan: RowScan) -> Iterator[Problem]:
     Rows that kept a batch dimension from `return_tensors` count too, unless the collator or the model copes with it.
     """
     for fault, rows in scan.having("bad"):
-        yield Problem(fault.what, rows=rows, help=fault.fix or ["correct these rows", fixes.OR_REMOVE_ROWS])
+        advice = fault.fix or fixes.or_remove("correct these rows")
+        yield Problem(fault.what, advice, rows, crashes=True, blame="set-up" if fault.of_the_template else "rows")
 
 
 @also(bad_row)
@@ -117,10 +125,10 @@ def empty_content(scan: RowScan) -> Iterator[Problem]:
     that was rendered or formatted, and ends with the header of its answer, is a warning.
     """
     for fault, rows in scan.having("empty"):
-        yield Problem(fault.what, rows=rows, help=["fill these rows in", fixes.OR_REMOVE_ROWS])
+        yield Problem(fault.what, rows=rows, help=fixes.or_remove("fill these rows in"), blame="rows")
     for fault, rows in scan.having("fatal"):
         cause = "assistant_only_loss finds nothing to train on"
-        yield Problem(fault.what, ["rename their roles", fixes.OR_REMOVE_ROWS], rows, cause, crashes=True)
+        yield Problem(fault.what, fixes.or_remove("rename their roles"), rows, cause, crashes=True, blame="either")
 
 
 @rule("content-dropped", Scale.SHARE_WARNING)
@@ -136,7 +144,7 @@ def content_dropped(scan: RowScan) -> Iterator[Problem]:
     """
     for fault, rows in scan.having("dropped", "unused"):
         at_most = Severity.WARNING if fault.kind == "unused" else Severity.ERROR
-        yield Problem(fault.what, rows=rows, help=fault.fix, at_most=at_most, few_rows_prove=rows.are_all)
+        yield Problem(fault.what, rows=rows, help=_fix_of(fault), at_most=at_most, few_rows_prove=rows.are_all)
 
 
 @rule("special-token-in-text", Scale.WARNING)
@@ -154,6 +162,7 @@ def special_token_in_text(scan: RowScan) -> Iterator[Problem]:
                 rows=rows,
                 help="remove it from the content; the chat template writes the control tokens itself",
                 few_rows_prove=fault.kind == "marker",
+                blame="either",
             )
 
 
@@ -168,6 +177,7 @@ def unknown_tokens(sequences: SequenceScan) -> Iterator[Problem]:
             f"text becomes {sequences.special_ids.name(sequences.special_ids.unk)}",
             rows=rows,
             help="use a model whose tokenizer covers this text, or replace the characters that it lacks",
+            blame="either",
         )
 
 
@@ -185,7 +195,9 @@ def rows_collapsed(sequences: SequenceScan) -> Iterator[Problem]:
             cause, advice = "what differs lies beyond max_length", fixes.RAISE_LIMIT.of(length=sequences.needed_length)
         elif sequences.raw and sequences.raw.columns.kind == "formatted":
             advice = "make formatting_func use the row's values; is the f of an f-string missing?"
-        yield Problem("distinct rows become the same tokens", cause=cause, rows=rows, help=advice)
+        yield Problem(
+            "distinct rows become the same tokens", advice, rows, cause, blame="either" if cause else "set-up"
+        )
 
 
 @rule("file-format", Scale.WARNING)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tokguard.evidence import Unchecked
+from tokguard.evidence import Unchecked, Unwritten
 from tokguard.rules.declare import Problem, Scale, rule
 
 
@@ -17,3 +17,12 @@ def unchecked(rows: Unchecked) -> Iterator[Problem]:
     incomplete too, but draws no warning.
     """
     yield Problem("the training rows were not checked", rows.cure, cause=rows.reason)
+
+
+@rule("report-unwritten", Scale.NOTE)
+def report_unwritten(file: Unwritten) -> Iterator[Problem]:
+    """The run's report could not be written to its output folder.
+
+    The run goes on, and its findings are still printed and logged. Checkpoints go to the same folder.
+    """
+    yield Problem(f"{file.path} cannot be written", "check its folder's permissions and free space", cause=file.reason)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.sequences.overlap import Overlap
 from tokguard.evidence.sequences.served import Mismatch, Served
-from tokguard.report import Severity
+from tokguard.report import Blame, Severity
 from tokguard.rules import fixes
 from tokguard.rules.declare import Problem, Scale, also, rule
 from tokguard.rules.fixes import Help
@@ -38,12 +38,18 @@ def prompt_mismatch(served: Served) -> Iterator[Problem]:
             help=advice,
             at_most=Severity.NOTE if _is_minor(found, served) else Severity.WARNING,
             explains=_OF_A_FORMAT if found.kind in ("bare", "format", "opening", "header") else (),
+            blame="either" if found.kind in ("merged", "declared") or not served.conversations else "set-up",
         )
 
 
 def _of_a_mismatch(found: Mismatch, served: Served) -> tuple[str, Help]:
     if found.option:
         name, value = found.option
+        if found.kind == "declared":
+            return (
+                f"the rows name {name}={value!r} in `chat_template_kwargs`, and their answers do not fit that",
+                f"take `{name}` out of these rows' chat_template_kwargs, or give them answers that fit it",
+            )
         return (
             f"the rows are as the template writes them with {name}={value!r}, and a server sends its default",
             f"start tokenizer.chat_template with {{% set {name} = {value!r} %}}; or serve with that option, "
@@ -72,7 +78,8 @@ def _of_a_mismatch(found: Mismatch, served: Served) -> tuple[str, Help]:
         ),
         "open": (
             "the rows end in the header of another answer",
-            "write the header only {% if add_generation_prompt %}, and render whole conversations without that",
+            "render whole conversations with add_generation_prompt=False; "
+            "the template must write that header only {% if add_generation_prompt %}",
         ),
     }
     return words[found.kind]
@@ -87,7 +94,8 @@ def _is_minor(found: Mismatch, served: Served) -> bool:
 
 
 _COUNT_THE_PROMPT = (
-    "mask as many ids as the prompt has by itself, with its generation prompt and without an EOS or padding"
+    "mask as many ids as the prompt has by itself, with its generation prompt and without an EOS or padding, "
+    "and count them from the end of any left padding"
 )
 
 
@@ -116,7 +124,13 @@ def mask_misplaced(served: Served) -> Iterator[Problem]:
     ]
     for mark, message, advice, explains in faults:
         if found := served.misplaced(mark):
-            yield Problem(message, rows=found.rows, excerpts=found.lines, help=advice, explains=explains)
+            yield Problem(message, rows=found, help=advice, explains=explains, blame=_of_masks(served))
+
+
+def _of_masks(served: Served) -> Blame:
+    """Rows bring their own masks, unless a template or a collator makes them."""
+    sequences = served.sequences
+    return "set-up" if served.conversations or sequences.at_the_loss is not sequences.measures else "either"
 
 
 def _stop(served: Served) -> str:
@@ -131,23 +145,23 @@ def stray_token(served: Served) -> Iterator[Problem]:
     """A BOS stands inside a row, or an answer ends in another model's end marker as plain text.
 
     The model learns to write it, and a server neither sends it nor stops there. A BOS after a stop token is no alarm,
-    and nor is what the chat template writes itself.
+    and nor is what the chat template writes itself, or a `</s>` that closes an HTML tag.
     """
     if found := served.stray_bos:
         yield Problem(
             f"{served.special_ids.name(served.special_ids.bos)} stands in the middle of rows",
-            rows=found.rows,
-            excerpts=found.lines,
+            rows=found,
             cause="a part of the row was tokenized by itself, or its text holds the token",
             help="tokenize every part but the first with add_special_tokens=False, and take the token out of the text",
+            blame="either",
         )
     for marker, found in served.foreign_ends:
         yield Problem(
             f"answers end in {marker}, which is plain text to this tokenizer",
-            rows=found.rows,
-            excerpts=found.lines,
+            rows=found,
             help=f"remove it from the rows; this model's answers end in {_stop(served)}",
             explains=("stop-not-trained",),
+            blame="either",
         )
 
 
@@ -163,8 +177,7 @@ def attention_masked(served: Served) -> Iterator[Problem]:
         by_collator = sequences.changed_by_collator("attention-hidden")
         yield Problem(
             "the attention mask hides tokens that are not padding",
-            rows=found.rows,
-            excerpts=found.lines,
+            rows=found,
             cause=f"{sequences.collation.name} builds it so" if by_collator else None,
             help="make the mask from each row's length and not from its ids or labels, as tokenizer.pad does",
         )
@@ -180,7 +193,7 @@ def bad_tool_call(scan: RowScan) -> Iterator[Problem]:
     tools, they need only be JSON.
     """
     for fault, rows in scan.having("call"):
-        yield Problem(fault.what, rows=rows, help=fault.fix)
+        yield Problem(fault.what, rows=rows, help=fault.fix, blame="rows")
 
 
 @rule("eval-leak", Scale.WARNING)
@@ -203,8 +216,8 @@ def answer_absent(served: Served) -> Iterator[Problem]:
     if found := served.blank_answers:
         yield Problem(
             "rows end where their answer should start",
-            rows=found.rows,
-            excerpts=found.lines,
-            help=["write the answer after its header", fixes.OR_REMOVE_ROWS],
+            rows=found,
+            help=fixes.or_remove("write the answer after its header"),
+            blame="either",
             at_most=Severity.WARNING,
         )

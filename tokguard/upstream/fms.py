@@ -42,3 +42,8 @@ def _place(owner: Any, name: str) -> Place:
     if not hasattr(owner, name):
         raise RuntimeError(f"tokguard cannot guard fms-hf-tuning {version('fms-hf-tuning')}, which has no {name}")
     return owner, name
+
+
+def output_folder(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """From the arguments that the data step takes after its tokenizer."""
+    return getattr(args[0] if args else kwargs.get("train_args"), "output_dir", None)

@@ -21,9 +21,9 @@ FIRST_CHUNK = 10 * 2**20
 """The JSON loader fixes the columns and their types from this many bytes."""
 
 
-def json_cells(values: list[Any]) -> list[str | None]:
-    """Values as a `Json` column stores them. Its own encoder would take the text "7" for the number."""
-    encode = datasets.Json().encode_example
+def json_cells(values: list[Any], *, exact: bool) -> list[str | None]:
+    """Values as a `Json` column stores them. Its encoder takes the text "7" for the number, and rounds to 10 places."""
+    encode = json.dumps if exact else datasets.Json().encode_example
     return [None if v is None else json.dumps(v) if isinstance(v, str) else encode(v) for v in values]
 
 

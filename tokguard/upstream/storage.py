@@ -55,6 +55,13 @@ def fingerprint(dataset: Any) -> str:
     return dataset._fingerprint
 
 
+def temporary_folder() -> str:
+    """The one that `datasets` removes when the process ends."""
+    from datasets.fingerprint import get_temporary_cache_files_directory
+
+    return get_temporary_cache_files_directory()
+
+
 def is_arrow(dataset: Any) -> bool:
     """A `datasets.Dataset`."""
     return any(

@@ -11,3 +11,7 @@ class Fault(NamedTuple):
     what: str
     """Words for a message. They never quote the row."""
     fix: str = ""
+    mendable: bool = False
+    """What the row means is certain, so cleaning can apply the fix."""
+    of_the_template: bool = False
+    """The chat template refuses a sound row."""

@@ -33,6 +33,7 @@ class _Piece:
     what: str
     fix: str
     excused_if_cut_at: int | None = None
+    mendable: bool = False
 
 
 def render_faults(template: Template, messages: list[Message], row: Row, *, stored: bool) -> dict[Fault, str]:
@@ -42,9 +43,17 @@ def render_faults(template: Template, messages: list[Message], row: Row, *, stor
     except _Refused as refusal:
         odd = [role for message in messages if (role := message["role"]) not in STANDARD and meant_role(role)]
         faults = {_role_fault(role): role for role in odd}
-        no_calls = "tool_calls" not in template.text and any(message.get("tool_calls") for message in messages)
-        fix = _ANOTHER_TEMPLATE.format("tool calls") if no_calls else ""
-        return faults | {Fault("bad", "the chat template refuses the conversation", fix): clipped(str(refusal), 200)}
+        return faults | {_refusal(template, messages): clipped(str(refusal), 200)}
+
+
+def _refusal(template: Template, messages: list[Message]) -> Fault:
+    what = "the chat template refuses the conversation"
+    if "tool_calls" not in template.text and any(message.get("tool_calls") for message in messages):
+        return Fault("bad", what, _ANOTHER_TEMPLATE.format("tool calls"), of_the_template=True)
+    if messages[0]["role"] == "system" and template.refuses_system_messages:
+        fix = _ANOTHER_TEMPLATE.format("system messages") + ", or join each with the first question"
+        return Fault("bad", what, fix, of_the_template=True)
+    return Fault("bad", what)
 
 
 class _Refused(Exception):
@@ -86,7 +95,8 @@ class _Rendering:
             cut = piece.excused_if_cut_at
             if cut is None or not _survives(piece, _squeezed(self.attempt(tagged[: cut + 1]) or "")):
                 shown = re.sub(r"Zq\d+qZ", "", piece.texts[0])
-                yield Fault("dropped", f"the chat template drops {piece.what}", piece.fix), clipped(shown)
+                what = f"the chat template drops {piece.what}"
+                yield Fault("dropped", what, piece.fix, mendable=piece.mendable), clipped(shown)
 
     def _tools(self) -> Iterator[tuple[Fault, str]]:
         """They count as shown where a message describes them."""
@@ -117,20 +127,25 @@ class _Rendering:
             joined = [m | {"content": "text"} if isinstance(m.get("content"), list) else m for m in self.messages]
             if len(_PART_AS_CODE.findall(self.text)) > len(_PART_AS_CODE.findall(self.attempt(joined) or "")):
                 fault = Fault(
-                    "dropped", "the chat template prints content parts as code", "join the parts into one string"
+                    "dropped",
+                    "the chat template prints content parts as code",
+                    "join the parts into one string",
+                    mendable=True,
                 )
                 yield fault, clipped(self.text[max(code.start() - 30, 0) :])
         if any(message.get("content") is None for message in self.messages):
             filled = self.attempt([m | {"content": ""} if m.get("content") is None else m for m in self.messages])
             if filled is not None and self.text.count("None") > filled.count("None"):
-                yield Fault("dropped", "the chat template prints a null content as None", 'store it as ""'), "None"
+                what = "the chat template prints a null content as None"
+                yield Fault("dropped", what, 'store it as ""', mendable=True), "None"
         for function in (f for message in self.messages for f in functions_called(message)):
             arguments = function.get("arguments")
             if isinstance(arguments, str) and '"' in arguments:
                 twice = json.dumps(arguments, ensure_ascii=False)
                 if twice in self.text or json.dumps(arguments) in self.text:
                     what = "the chat template encodes the arguments of tool calls twice"
-                    yield Fault("dropped", what, "store the arguments as a dict (json.loads)"), clipped(twice)
+                    fix = "store the arguments as a dict (json.loads)"
+                    yield Fault("dropped", what, fix, mendable=True), clipped(twice)
 
     def _tagged(self, message: Message, index: int, *, taught: bool) -> Message:
         message, meant = copy.deepcopy(message), meant_role(message["role"])
@@ -159,7 +174,7 @@ class _Rendering:
                 function["arguments"] = self._tag_arguments(function["arguments"])
         if message.get("function_call") and not message.get("tool_calls"):
             what = "calls that are given as `function_call`"
-            self.pieces[before:] = [_Piece(piece.texts, what, _AS_TOOL_CALLS) for piece in self.pieces[before:]]
+            self.pieces[before:] = [_Piece(p.texts, what, _AS_TOOL_CALLS, mendable=True) for p in self.pieces[before:]]
         return message
 
     def _tag_text(self, text: str, what: str, fix: str, answer: bool, taught: bool, cut: int | None) -> str:
@@ -209,7 +224,10 @@ class _Rendering:
 def _role_fault(role: str) -> Fault:
     if meant := meant_role(role):
         return Fault(
-            "role", f"the chat template does not treat the role {role!r} as {meant!r}", f"rename it to {meant!r}"
+            "role",
+            f"the chat template does not treat the role {role!r} as {meant!r}",
+            f"rename it to {meant!r}",
+            mendable=True,
         )
     return Fault("role", "the chat template does not know a role", "rename it to system, user, assistant or tool")
 

@@ -40,7 +40,7 @@ def declared_tools(tools: Any) -> dict[str, dict[str, Any]]:
 def call_faults(messages: list[Message], tools: Any, *, nulls_stay: bool) -> Iterator[Fault]:
     """Unless `nulls_stay`, the trainer drops the keys that are null."""
     declared = declared_tools(tools)
-    schemas = {name: _parsed(tool.get("parameters") or tool.get("input_schema")) for name, tool in declared.items()}
+    schemas = {name: parameters_of(tool) for name, tool in declared.items()}
     merged = nulls_stay and any(None in _properties(schema).values() for schema in schemas.values())
     for function in (function for message in messages for function in functions_called(message)):
         name, given = function.get("name"), function.get("arguments")
@@ -54,7 +54,7 @@ def call_faults(messages: list[Message], tools: Any, *, nulls_stay: bool) -> Ite
                 "a call goes to a tool that its row does not declare",
                 "add the tool to `tools`, or correct the name",
             )
-        elif isinstance(given, dict) and any(_is_filler(key, value, schema) for key, value in given.items()):
+        elif isinstance(given, dict) and any(is_filler(key, value, schema) for key, value in given.items()):
             merged = merged or nulls_stay
         elif isinstance(schema, dict):
             yield from _against(schema, arguments if nulls_stay else _without_nulls(arguments))
@@ -62,7 +62,11 @@ def call_faults(messages: list[Message], tools: Any, *, nulls_stay: bool) -> Ite
         yield Fault("call", "tools or their calls have null arguments that belong to other rows' tools", _AS_JSON)
 
 
-def _is_filler(key: str, value: Any, schema: Any) -> bool:
+def parameters_of(tool: dict[str, Any]) -> Any:
+    return _parsed(tool.get("parameters") or tool.get("input_schema"))
+
+
+def is_filler(key: str, value: Any, schema: Any) -> bool:
     """Arrow gives each dict in a column the keys of all the others."""
     return value is None and isinstance(schema, dict) and _properties(schema).get(key) is None
 
@@ -93,7 +97,7 @@ def _validator(schema: str) -> Any:
 
 @cache
 def _validator_class() -> Any:
-    """Without patterns, since one from a data file can take for ever to match."""
+    """Without patterns, since one from a data file can take for ever to match. transformers writes `nullable`."""
     from jsonschema import Draft202012Validator, validators
 
     def unchecked(*_: Any) -> tuple[()]:
@@ -103,7 +107,15 @@ def _validator_class() -> Any:
         usual = Draft202012Validator.VALIDATORS["additionalProperties"]
         return () if "patternProperties" in schema else usual(validator, allowed, instance, schema)
 
-    keywords = dict.fromkeys(("pattern", "patternProperties", "unevaluatedProperties"), unchecked)
+    def or_null(keyword: str) -> Any:
+        def check(validator: Any, allowed: Any, instance: Any, schema: dict[str, Any]) -> Any:
+            usual = Draft202012Validator.VALIDATORS[keyword]
+            return () if instance is None and schema.get("nullable") else usual(validator, allowed, instance, schema)
+
+        return check
+
+    keywords: dict[str, Any] = dict.fromkeys(("pattern", "patternProperties", "unevaluatedProperties"), unchecked)
+    keywords |= {keyword: or_null(keyword) for keyword in ("type", "enum")}
     return validators.extend(Draft202012Validator, keywords | {"additionalProperties": only_named})
 
 

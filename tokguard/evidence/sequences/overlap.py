@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,8 +14,9 @@ from tokguard.evidence.sequences.scan import SequenceScan
 
 
 class Overlap:
-    def __init__(self, train: SequenceScan, evaluation: SequenceScan) -> None:
-        self._train, self._evaluation = train, evaluation
+    def __init__(self, train: SequenceScan, evaluation: SequenceScan, number: Callable[[int], int | None]) -> None:
+        """`number` gives the user's number of a training row."""
+        self._train, self._evaluation, self._number = train, evaluation, number
 
     @cached_property
     def rows(self) -> RowSet:
@@ -25,6 +27,7 @@ class Overlap:
         pairs = sorted((row, twins[key]) for row, ids in evaluation.with_digests(shared) if (key := hash(ids)) in twins)
         found = evaluation.row_set(np.array([row for row, _ in pairs], dtype=np.int64), "ends")
         details = [] if isinstance(train.rows, StoredRows) else [("held against", train.rows.coverage())]
-        if pairs and found.numbered and train.preparation.numbered and train.raw:
-            details.append(("the same as", f"row {pairs[0][1]} of the training set, for the first"))
+        numbered = pairs and found.numbered and train.preparation.numbered and train.raw
+        if numbered and (twin := self._number(pairs[0][1])) is not None:
+            details.append(("the first is", f"row {twin} of the training set"))
         return replace(found, details=tuple(details))

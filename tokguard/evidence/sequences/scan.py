@@ -171,9 +171,18 @@ class SequenceScan:
             holds_stops = not self._measures.targets.isdisjoint(self.special_ids.stops)
             return holds_stops and not _alike(first[full], 0.5) and not _alike(last[full])
         # Whole rows from one pattern can have one length too, but they also start or end alike.
-        if _alike(last[full]) or (_alike(first[full]) and first[full][0] != self.special_ids.bos):
+        if _alike(last[full]) or (
+            _alike(first[full]) and (first[full][0] != self.special_ids.bos or self._go_on_alike)
+        ):
             return False
         return self.longest != self.preparation.max_length or not self.teaches_answers or not _alike(first[full])
+
+    @property
+    def _go_on_alike(self) -> bool:
+        """Blocks may each be given a BOS, and then differ in what follows it."""
+        few = np.array(self.rows.spread(16) if "input_ids" in self._columns else [], dtype=np.int64)
+        seconds = [ids[1] for _, ids in self.each(few) if len(ids) > 1] if len(few) else []
+        return bool(seconds) and _alike(seconds)
 
     @cached_property
     def truncated(self) -> Positions:

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from tokguard.evidence import Unavailable
-from tokguard.evidence.rows.row_set import NO_ROWS, RowSet
+from tokguard.evidence.rows.row_set import NO_ROWS, Excerpt, RowSet
 from tokguard.evidence.rows.table import Positions
 from tokguard.evidence.sequences.excerpts import unpadded
 from tokguard.evidence.sequences.measure import Example
@@ -20,26 +20,24 @@ from tokguard.evidence.sequences.tokens import around, both_sides
 from tokguard.evidence.tokenizer.joints import Option
 
 _ANOTHER_FORMAT = re.compile(
-    r"<[^<>\s]{0,24}(?:\||_|｜)[^<>\s]{0,24}>\s?(?:assistant|model)\b"
+    r"<[^<>\s]{0,24}(?:\||_|｜)[^<>\s]{0,24}>\s{0,2}(?:assistant|model)\b"
     r"|<[|｜][^<>\s]{0,24}(?:assistant|chatbot|model)[^<>\s]{0,24}>|\[/INST\]|</user>\s*<assistant>",
     re.IGNORECASE,
 )
 _HEADER_IN_WORDS = re.compile(r"(?im)^#+ ?(?:response|assistant|answer|reply|output)\b|(?:^|\s)(?:assistant|gpt):")
+_STRUCK_OUT = re.compile(r"[\s\S]<s>(?!\s*\[INST\])[^<]{1,200}</s>")
 _READ_ALL, _SAMPLE = 128, 32
 
-Parting = Literal["bare", "format", "opening", "system", "bos", "header", "prompt", "think", "merged", "option", "open"]
+Parting = Literal[
+    "bare", "format", "opening", "system", "bos", "header", "prompt", "think", "merged", "option", "declared", "open"
+]
 
 
 @dataclass(frozen=True)
-class Sighted:
-    """Rows with one thing in common, and the first of them as `lines` for a finding."""
-
+class Mismatch:
     rows: RowSet
     lines: list[tuple[str, str]]
-
-
-@dataclass(frozen=True)
-class Mismatch(Sighted):
+    """Both sides of the first row."""
     kind: Parting
     served: str = ""
     """The rest of the generation prompt."""
@@ -69,7 +67,7 @@ class Served:
                 taken = np.union1d(taken, positions)
         return found
 
-    def misplaced(self, mark: str) -> Sighted | None:
+    def misplaced(self, mark: str) -> RowSet | None:
         """The rows whose mask has this fault, unless the fault of their prompt or of their stop token hides it."""
         sequences = self.sequences
         if sequences.preparation.demands.shifted_labels:
@@ -86,7 +84,7 @@ class Served:
         return self.sighted(mark, without=np.concatenate([NO_ROWS, *broken]))
 
     @property
-    def blank_answers(self) -> Sighted | None:
+    def blank_answers(self) -> RowSet | None:
         """Of rows that were rendered before the guard saw them."""
         if self.conversations or self.sequences.in_pieces:
             return None
@@ -96,27 +94,36 @@ class Served:
             return found
         # One document may end in a heading. Rows that teach answers, or that nearly all end so, do not by chance.
         found = self.sighted("open-header", without=np.union1d(without, self._marks("asked")))
-        return found if found and (found.rows.are_all or self._share_the_header(found)) else None
+        return found if found and (found.are_all or self._share_the_header(found)) else None
 
     @property
-    def stray_bos(self) -> Sighted | None:
+    def stray_bos(self) -> RowSet | None:
         """Documents may be joined by BOS alone, and a message that holds one is a fault of its own."""
         if self.conversations or (self.sequences.in_pieces and not self.sequences.masks_anything):
             return None
         return self.sighted("stray-bos")
 
     @property
-    def foreign_ends(self) -> Iterator[tuple[str, Sighted]]:
+    def foreign_ends(self) -> Iterator[tuple[str, RowSet]]:
         for mark in self.sequences.measures.marks.kinds():
-            if mark.startswith("foreign-end ") and (found := self.sighted(mark, without=self._truncated)):
+            if not mark.startswith("foreign-end "):
+                continue
+            if found := self.sighted(mark, without=np.union1d(self._truncated, self._closing_a_tag(mark))):
                 yield mark.partition(" ")[2], found
 
-    def sighted(self, mark: str, *, without: Positions = NO_ROWS) -> Sighted | None:
+    def sighted(self, mark: str, *, without: Positions = NO_ROWS) -> RowSet | None:
         if not (rows := self.sequences.marked(mark, without=without)):
             return None
         example = self._example(mark)
-        name = f"row {example.position}" if rows.numbered and rows.positions[0] == example.position else "one row"
-        return Sighted(rows, [(name, around(self.special_ids, example))])
+        position = example.position if rows.numbered and rows.positions[0] == example.position else None
+        return replace(rows, excerpts=(Excerpt(position, "", around(self.special_ids, example)),))
+
+    def _closing_a_tag(self, mark: str) -> Positions:
+        """Among a minority of the rows, since another model's format would be in them all."""
+        rows = np.unique(self._marks(mark))
+        if not mark.endswith("</s>") or len(rows) * 2 > self.sequences.total:
+            return NO_ROWS
+        return np.array([at for at in rows.tolist() if _STRUCK_OUT.search(self._text(at))], dtype=np.int64)
 
     def _partings(self) -> Iterator[Mismatch]:
         pieces = self.sequences.in_pieces
@@ -127,8 +134,9 @@ class Served:
             for mark, kind in [("inner-joint", "header")] if pieces else marks:
                 yield from self._mismatch(mark, kind, self._cut_before(mark))  # type: ignore[arg-type]
         if not pieces and (found := self.sighted("left-open", without=self._truncated)):
-            yield Mismatch(found.rows, found.lines, "open")
+            yield Mismatch(found, [], "open")
         yield from self._generation_prompts()
+        yield from self._against_their_own_options()
         if not pieces and not self._as_saved:
             yield from self._mismatch("extra-bos", "bos")
 
@@ -184,6 +192,20 @@ class Served:
                     kind = "merged" if self._merges(example) else kind
                 yield replace(found, kind=kind, served=served, option=option)
 
+    def _against_their_own_options(self) -> Iterator[Mismatch]:
+        raw, grammar, column = self.sequences.raw, self.sequences.reader.grammar, "chat_template_kwargs"
+        if raw is None or grammar is None or column not in raw.rows.columns or not self.conversations:
+            return
+        for at, (option, _) in enumerate(grammar.askings[0].optional):
+            mark = f"unlike-option-{at}"
+            others = [
+                position
+                for position, row in raw.rows.each([column], np.unique(self._marks(mark)))
+                if {key: value for key, value in (row[column] or {}).items() if value is not None} != dict([option])
+            ]
+            for found in self._mismatch(mark, "declared", np.array(others, dtype=np.int64)):
+                yield replace(found, option=option)
+
     def _merges(self, example: Example) -> bool:
         """The row has the text of the prompt, and its last token goes on into the answer."""
         before = example.ids[: example.at]
@@ -213,10 +235,10 @@ class Served:
         grammar = self.sequences.reader.grammar
         return grammar is not None and grammar.headers.bos_is_a_marker
 
-    def _share_the_header(self, found: Sighted) -> bool:
+    def _share_the_header(self, found: RowSet) -> bool:
         """Whether the other rows have the words that these end in, and go on after them."""
         header = self.special_ids.text(self._example("open-header").ids[: self._example("open-header").at][-2:]).strip()
-        others = [at for at in self.sequences.rows.spread(8) if at not in found.rows.positions]
+        others = [at for at in self.sequences.rows.spread(8) if at not in found.positions]
         return sum(header in self._text(at, whole=True) for at in others) >= 0.75 * len(others)
 
     def _text(self, position: int, *, whole: bool = False) -> str:

@@ -59,6 +59,14 @@ class Template:
         with undisturbed() if renders_without_template(self.tokenizer) else nullcontext():
             return self._owner.apply_chat_template(messages, tokenize=False, **options)
 
+    @cached_property
+    def refuses_system_messages(self) -> bool:
+        try:
+            self.render([{"role": role, "content": _QUESTION} for role in ("system", "user", "assistant")])
+        except Exception:  # A template may raise anything.
+            return self.render_turns(_QUESTION, _ANSWER) is not None
+        return False
+
     def render_turns(self, *contents: str, **options: Any) -> str | None:
         """Alternating user and assistant turns, in a form that the template keeps. None if it keeps neither."""
         for as_parts in (False, True) if self.exists else ():

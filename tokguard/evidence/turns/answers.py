@@ -27,6 +27,8 @@ class Answers:
         self.as_served = np.zeros(len(own.starts), dtype=bool)
         self.option = np.full(len(own.starts), -1)
         """The option whose generation prompt it follows instead."""
+        self.option_ends: dict[int, tuple[Ints, Ints]] = {}
+        """For each option, the answers to a question that part from its generation prompt, and where."""
         self.first_word = own.ends.copy()
         self.form_ends: list[Ints] = []
         """Where each way of writing its header ends, or -1."""
@@ -87,6 +89,7 @@ class Answers:
                 self.served[chosen], self.as_served[chosen] = ends, whole | (ends == limits)
             elif form in optional and len(form) >= len(asking.core):
                 self.option[chosen[whole]] = optional.index(form)
+                self.option_ends[optional.index(form)] = chosen[~whole], ends[~whole]
             self.first_word[chosen] = np.maximum(self.first_word[chosen], np.where(whole, ends, 0))
             self.form_ends.append(np.full(len(self.served), -1))
             self.form_ends[-1][chosen[whole]] = ends[whole]

@@ -11,7 +11,7 @@ from tokguard.evidence.tokenizer.special_ids import ABSENT, SpecialIds
 from tokguard.evidence.tokenizer.template import Template
 from tokguard.evidence.turns.headers import Headers
 from tokguard.evidence.turns.lexer import Lexer, Signs, Tokens, gaps
-from tokguard.evidence.turns.runs import Run, among
+from tokguard.evidence.turns.runs import Run, among, index_of
 from tokguard.evidence.turns.spans import Ints, Mask
 from tokguard.isolation.traces import without_trace
 
@@ -45,6 +45,12 @@ class Grammar:
         """The tokens that end an answer, be it the last one or not."""
         first = [index for index in self.plain[1] if index in self.headers.markers][:1]
         return self.special_ids.stops | {*first}
+
+    @cached_property
+    def heads_answers_to_tools(self) -> bool:
+        """Whether the answer after a tool's result has the header of any other."""
+        joint = "".join(self.headers.joints.of("ucta", tools=True)[-2:-1])
+        return index_of(self.askings[0].core, self.headers.after_a_word(joint)) is not None
 
     def out_of_place(self, tokens: Tokens, signs: Signs) -> Mask:
         """The signs that the template never writes after the one before them. The first of a sequence is not judged."""
@@ -106,7 +112,8 @@ class Grammar:
         joined = [end + between + start for end in ends for between in glue for start in openers]
         unended = () if self.headers.plain[4].strip() else self.closers
         handed_over = [(*end, closer, *eos) for end in ends for closer in unended]
-        return [*found, *joined, *handed_over, *(end + eos * 3 for end in ends)]
+        spaced = [encode((joints.render("ua") or "") + space) + eos for space in (" ", "\n", "\n\n")]
+        return [*found, *joined, *handed_over, *spaced, *(end + eos * 3 for end in ends)]
 
 
 def grammar_of(template: Template, special_ids: SpecialIds) -> Grammar | None:

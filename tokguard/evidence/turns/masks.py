@@ -43,6 +43,8 @@ def _start_late(answers: Answers) -> tuple[Mask, Ints]:
     from_prompt, from_word = tokens.first_target(answers.served), tokens.first_target(word)
     late_word = (from_word > word) & ((from_word < ends) | ((from_word == ends) & answers.own.closes))
     late_word &= from_word < answers.limits
+    merged = ~answers.as_served & (answers.served > word)  # The prompt's last whitespace is one id with the answer's.
+    late_word &= ~(merged & (from_word <= _past_spaces(answers, answers.served)))
     inside_form = (from_prompt > answers.served) & (from_prompt < word) & answers.as_served
     for form_end in answers.form_ends:
         inside_form &= from_prompt != form_end

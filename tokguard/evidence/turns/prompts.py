@@ -74,16 +74,19 @@ def _joints(answers: Answers) -> Iterator[Sighting]:
 
 
 def _thoughts_in_questions(answers: Answers) -> Iterator[Sighting]:
-    """Where no token ends a turn, only its think block tells an answer without a header from its question."""
+    """Where no token ends a question or a tool's result, only a think block shows an answer without a header."""
     tokens, grammar, headers = answers.tokens, answers.grammar, answers.headers
-    if grammar.special_ids.handover < 0 or not len(headers.starts):
+    if grammar.special_ids.stops.intersection(grammar.plain[0]) or not len(headers.starts):
         return
     asks = headers.kinds == grammar.question
-    unanswered = asks & (headers.closes | np.append(asks[1:], True))
-    for run in grammar.thought_ends if unanswered.any() else ():
+    unanswered = headers.closes | np.append(asks[1:], True)
+    results = answers.results if grammar.heads_answers_to_tools else answers.results[:0]
+    for run in grammar.thought_ends if (asks & unanswered).any() or len(results) else ():
         places = grammar.lexer.find(tokens, run)
         last = np.searchsorted(headers.starts, places, side="right") - 1
-        places = places[(last >= 0) & unanswered[last] & (places < tokens.ends[headers.owners[last]])]
+        after_result = np.searchsorted(results, headers.starts[last]) < np.searchsorted(results, places)
+        in_its_row = (last >= 0) & (places < tokens.ends[headers.owners[last]])
+        places = places[in_its_row & unanswered[last] & (asks[last] | after_result)]
         yield Sighting("joint", tokens.owners(places), places, lambda _, place: (place, grammar.askings[0].served))
 
 
@@ -109,6 +112,14 @@ def _generation_prompts(answers: Answers) -> Iterator[Sighting]:
         chosen = parted & (answers.option == option)
         mark = "generation-prompt" if option < 0 else f"option-{option}"
         yield Sighting(mark, answers.owners[chosen], answers.served[chosen], partial(_rest_of_the_prompt, answers))
+    for option, (unlike, places) in answers.option_ends.items():
+        unlike, places = unlike[kept := judged[unlike] & (places < answers.limits[unlike])], places[kept]
+        rest = partial(_rest_with_an_option, answers, answers.grammar.askings[0].optional[option][1])
+        yield Sighting(f"unlike-option-{option}", answers.owners[unlike], places, rest)
+
+
+def _rest_with_an_option(answers: Answers, prompt: Run, owner: int, place: int) -> tuple[int, Run]:
+    return place, prompt[place - answers.own.starts[answers.owners == owner][-1] :]
 
 
 def _rest_of_the_prompt(answers: Answers, owner: int, place: int) -> tuple[int, Run]:
@@ -126,8 +137,12 @@ def _parting_from_the_opening(answers: Answers, owner: int, place: int) -> tuple
 def _parting_from_the_header(answers: Answers, owner: int, place: int) -> tuple[int, Run]:
     """Where the row comes nearest to the header of an answer."""
     tokens, served = answers.tokens, answers.grammar.askings[0].served
-    places = place + np.flatnonzero(tokens.ids[place : tokens.ends[owner]] == served[0])
-    nearest = _parting(answers, owner, [(at, served) for at in places[::-1][:64].tolist()])
+    row, signs = tokens.ids[place : tokens.ends[owner]], answers.headers
+    opened = max(len(shared_start([row[: len(run)].tolist(), run])) for run in answers.grammar.openings or [()])
+    places = place + opened + np.flatnonzero(row[opened:] == served[0])
+    for start, end in zip(signs.starts[signs.owners == owner], signs.ends[signs.owners == owner], strict=True):
+        places = places[(places < start) | (places >= end)]
+    nearest = _parting(answers, owner, [(at, served) for at in places[:64].tolist()])
     return nearest or (int(tokens.ends[owner]), served)
 
 

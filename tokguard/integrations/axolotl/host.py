@@ -13,7 +13,7 @@ from tokguard.evidence.sequences.preparation import Preparation
 from tokguard.guard.ranks import launched_first
 from tokguard.host import Host
 from tokguard.render.terminal import console
-from tokguard.report import Finding
+from tokguard.report import Finding, with_rows
 from tokguard.rules import fixes
 from tokguard.upstream import axolotl
 
@@ -31,11 +31,12 @@ WORDS = {
     fixes.NAME_TEXT_COLUMN: (
         "rename a column, or name it with `field_messages:` (chat_template) or `field:` (completion)"
     ),
-    fixes.OR_REMOVE_ROWS: ", or remove them",
+    fixes.CLEAN: "`tokguard clean MODEL --data FILE --out FILE`",
+    fixes.SHOW_THE_REST: "`tokguard check MODEL --data FILE`",
     fixes.RAISE_LIMIT: "raise `sequence_len:` to {length:,}",
     fixes.LOWER_LIMIT: "set `sequence_len:` to {length:,}",
     fixes.RAISE_SOME_LIMIT: "raise `sequence_len:`",
-    fixes.CHECK_ROWS: "check the answers of these rows and `roles_to_train:`, or remove them",
+    fixes.CHECK_ROWS: "check the answers of these rows and `roles_to_train:`",
     fixes.OWN_COLLATOR: _ANOTHER_PLUGIN,
     fixes.PADDING_COLLATOR: _ANOTHER_PLUGIN,
     fixes.COLLATOR_THAT_KEEPS_STOP: _ANOTHER_PLUGIN,
@@ -75,13 +76,13 @@ class RowNumbers:
 
     def locate(self, finding: Finding) -> Finding:
         by_dataset: dict[str, list[int]] = defaultdict(list)
-        for dataset, row in filter(None, (self._place(finding.where, position) for position in finding.rows)):
+        for dataset, row in filter(None, (self._place(finding.where, position) for position in finding.all_rows)):
             by_dataset[dataset].append(row)
         if not by_dataset:
-            return replace(finding, rows=())
+            return with_rows(finding, [])
         first, *others = by_dataset
-        more = [("also in", f"{name}: {', '.join(map(str, by_dataset[name][:8]))}") for name in others]
-        return replace(finding, rows=tuple(by_dataset[first]), details=(("rows of", first), *more, *finding.details))
+        more = [("also in", f"{name}: {', '.join(map(str, sorted(by_dataset[name])[:8]))}") for name in others]
+        return replace(with_rows(finding, by_dataset[first]), details=(("rows of", first), *more, *finding.details))
 
     def _place(self, where: str | None, position: int) -> tuple[str, int] | None:
         return self._numberings[where](position) if where in self._numberings else None

@@ -46,6 +46,7 @@ class Run:
         if preprocess:
             host = replace(host, no_weights="`axolotl preprocess` loads no model", describes_model=False)
         self.guard = Guard(Judge(self._config, host))
+        self.guard.keep_report_in(None if preprocess else cfg.output_dir)
         self.has_trainer = False
         self._out_of_reach = bool(cfg.tokenizer_use_mistral_common)
         self._cache: PreparedCache | None = None
@@ -65,7 +66,7 @@ class Run:
         if cfg.pretraining_dataset:
             parts.append(skip("`pretraining_dataset` is not read before it is tokenized", RowScan))
         if self._out_of_reach:
-            others = RULES.keys() - _NEED_NO_TOKENIZER - {"unchecked"}
+            others = {name for name, rule in RULES.items() if rule.subject != "run"} - _NEED_NO_TOKENIZER
             parts.append(Report(skipped=[Skipped(rule, _MISTRAL_COMMON) for rule in sorted(others)]))
             if not raw.report.checked:
                 parts.append(Report(checked=["the configuration"]))

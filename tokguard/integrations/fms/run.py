@@ -35,15 +35,20 @@ def guarding(config: GuardConfig) -> Iterator[None]:
 def _after_repair(guard: Guard, process: Callable[..., Any]) -> Callable[..., Any]:
     def repair_and_process(data_args: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
         with guard.hook("token-flags"):
+            guard.keep_report_in(fms.output_folder(args, kwargs))
             guard.adopt(kwargs.get("processor") or tokenizer)
             guard.repair_flags()
         try:
             # The ranks take turns, and each must get its own to meet the same fault.
             with sft.barriers_kept_on_error() if current_ranks().size > 1 else nullcontext():
                 return process(data_args, tokenizer, *args, **kwargs)
+        except GuardError as error:
+            guard.stopped_by(error)
+            raise
         except ValueError as error:
             if (hidden := _guard_error_behind(error)) is None:
                 raise
+        guard.stopped_by(hidden)
         raise hidden
 
     return repair_and_process
@@ -52,7 +57,7 @@ def _after_repair(guard: Guard, process: Callable[..., Any]) -> Callable[..., An
 def _guard_error_behind(error: BaseException) -> GuardError | None:
     """fms reads a stream's first rows to learn its columns, and reports any failure as one to align datasets."""
     cause = error.__cause__
-    if cause is None or isinstance(error, GuardError):
+    if cause is None:
         return None
     return cause if isinstance(cause, GuardError) else _guard_error_behind(cause)
 

@@ -19,7 +19,7 @@ from tokguard.guard.judge import rules_on, shielded
 from tokguard.guard.ranks import current_ranks
 from tokguard.guard.raw_rows import RawSetting, judge_formatted
 from tokguard.guard.run import Guard
-from tokguard.guard.splits import EVALUATION, Split
+from tokguard.guard.splits import Split, evaluation_set
 from tokguard.isolation.reach import Reach
 from tokguard.isolation.traces import without_trace
 from tokguard.report import GuardError, Report, merged
@@ -64,7 +64,7 @@ class TrlPreparation:
         train, evaluation = given.get("train_dataset"), given.get("eval_dataset")
         entry = self._admit(train, None) if isinstance(train, _DATASETS) else None
         for key, rows in _by_key(evaluation) if _holds_rows(evaluation) else ():
-            self._admit(rows, _named(key))
+            self._admit(rows, evaluation_set(key))
         if entry is None or entry.split.rows or not loaders.takes_filters(train):
             return args, kwargs
         if Reach(loaders.source_of(train)).holds_iterator:
@@ -99,7 +99,7 @@ class TrlPreparation:
             if not any(entry.final is dataset for entry in self._entries):
                 known = next((e for e in self._entries if e.given is dataset and e.final is None), None)
                 known = known or self._admit(
-                    dataset, None if name == "train" else _named(None if name == "eval" else name)
+                    dataset, None if name == "train" else evaluation_set(None if name == "eval" else name)
                 )
                 setting = self.guard.raw_setting(SFT, args, formatter, template_source)
                 self.check_raw(setting)
@@ -133,7 +133,7 @@ class TrlPreparation:
     def splits(self, train: Any, evaluation: Any, args: Any, collator: Collator) -> tuple[list[Split], Report]:
         """The trainer's own datasets, with how each was prepared."""
         named: list[tuple[str | None, Any]] = [] if train is None else [(None, train)]
-        named += [(_named(key), rows) for key, rows in _by_key(evaluation)]
+        named += [(evaluation_set(key), rows) for key, rows in _by_key(evaluation)]
         splits, reports = [], []
         for name, dataset in named:
             if not self.can_check(dataset):
@@ -266,7 +266,3 @@ def _by_key(evaluation: Any) -> list[tuple[str | None, Any]]:
     if isinstance(evaluation, Mapping):
         return list(evaluation.items())
     return [] if evaluation is None else [(None, evaluation)]
-
-
-def _named(key: str | None) -> str:
-    return EVALUATION if key is None else f"{EVALUATION} {str(key)!r}"

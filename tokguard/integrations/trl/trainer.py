@@ -38,6 +38,7 @@ class GuardMixin(_Trainer):
         self._guard_preparation = preparation = TrlPreparation(self._guard)
         self._guard_built = False
         with self._guard.hook():
+            self._guard.keep_report_in(getattr(_settings_among([*args, *kwargs.values()]), "output_dir", None))
             args, kwargs = preparation.receive(args, kwargs)
         formatter = kwargs.get("formatting_func")
         try:
@@ -51,6 +52,7 @@ class GuardMixin(_Trainer):
         self._guard_built, self._guard_checked = True, self._guarded_parts()
         self.add_callback(TokGuardCallback._of(self._guard))
         with self._guard.hook():
+            self._guard.keep_report_in(self.args.output_dir)
             self._guard.adopt(self.processing_class)
             if any(map(is_own, sft.loss_functions(self))):
                 self._guard.expect_own_loss()
@@ -116,6 +118,7 @@ class GuardMixin(_Trainer):
             return prepare(*call.args, **call.kwargs)
 
         with self._guard.hook():
+            self._guard.keep_report_in(getattr(given["args"], "output_dir", None))
             self._guard.adopt(given["processing_class"])
         final = self._guard_preparation.prepare(
             given["dataset"],
@@ -137,8 +140,8 @@ class GuardMixin(_Trainer):
         for candidate in (*given, sft.loaded_tokenizer(self)):
             if not self._guard.has_tokenizer:
                 self._guard.adopt(candidate)
-        settings = next((value for value in given if isinstance(value, TrainingArguments)), None)
-        self._guard_preparation.check_raw(self._guard.raw_setting(SFT, settings, formatter, None), crash=error)
+        setting = self._guard.raw_setting(SFT, _settings_among(given), formatter, None)
+        self._guard_preparation.check_raw(setting, crash=error)
 
     @contextmanager
     def _explaining_crashes(self) -> Iterator[None]:
@@ -157,7 +160,12 @@ class GuardMixin(_Trainer):
 
     def _check_prepared(self, train: Any, evaluation: Any) -> None:
         own_batches = is_own(sft.sampler_method(self))
-        collator = Collator(sft.real_collator(self), callbacks=self.callback_handler.callbacks, own_batches=own_batches)
+        collator = Collator(
+            sft.real_collator(self),
+            on_request=self._guard.judge.host.on_request,
+            callbacks=self.callback_handler.callbacks,
+            own_batches=own_batches,
+        )
         splits, report = self._guard_preparation.splits(train, evaluation, self.args, collator)
         template = sft.training_template(self)
         self._guard.after_data(Stage(splits, SFT, self.args.should_save, template, [report]), self.model)
@@ -165,3 +173,7 @@ class GuardMixin(_Trainer):
 
 class GuardedSFTTrainer(GuardMixin, SFTTrainer):
     """SFTTrainer with the guard. It takes SFTTrainer's arguments, and `guard=GuardConfig(...)`."""
+
+
+def _settings_among(arguments: list[Any]) -> Any:
+    return next((value for value in arguments if isinstance(value, TrainingArguments)), None)

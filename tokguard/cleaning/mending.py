@@ -1,0 +1,83 @@
+"""Mending every row of a dataset, a batch at a time."""
+
+from __future__ import annotations
+
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import datasets
+import numpy as np
+
+from tokguard.cleaning.dialects import Dialects
+from tokguard.cleaning.habits import Habits
+from tokguard.cleaning.mends import Mend
+from tokguard.datafiles.arrow_types import rows_of
+from tokguard.datafiles.held import stored
+from tokguard.datafiles.source import Rows
+from tokguard.datafiles.store import tables_of
+from tokguard.evidence.rows.table import Positions, StoredRows
+from tokguard.evidence.tokenizer.template import Template
+from tokguard.preflight.run import Preflight
+from tokguard.preflight.template import source_of_template
+from tokguard.render.progress import track
+from tokguard.tasks.sft_columns import find_columns
+
+
+@dataclass(frozen=True)
+class Mended:
+    dataset: Any
+    rows: dict[Mend, Positions]
+
+
+def mend(dataset: Any, preflight: Preflight) -> Mended:
+    """A formatter is written for the rows as they are, so with one nothing is mended."""
+    settings = preflight.settings
+    if preflight.plan.formatter or preflight.model.tokenizer is None or not len(dataset):
+        return Mended(dataset, {})
+    if find_columns(StoredRows(dataset), SimpleNamespace(**settings)).kind not in ("conversation", "unusable"):
+        return Mended(dataset, {})
+    path = settings.get("chat_template_path")
+    template = Template(preflight.model.tokenizer, source_of_template(path) if path else None)
+    habits = Habits(template, masks_by_role=bool(settings.get("assistant_only_loss")))
+    return _mended(dataset, Dialects(dataset.column_names, habits), preflight.scratch)
+
+
+def _mended(dataset: Any, dialects: Dialects, scratch: Path) -> Mended:
+    numbers: dict[Mend, array[int]] = defaultdict(lambda: array("q"))
+    changed: dict[str, None] = {}
+
+    def rows() -> Rows:
+        batches = ((table, rows_of(table)) for table in tables_of(dataset.select_columns(dialects.reads)))
+        number = 0
+        for table, batch in track(batches, len(dataset), "mending"):
+            size = table.nbytes // len(batch)
+            for given in batch:
+                row, made = dialects.mended(given)
+                for one in made:
+                    numbers[one].append(number)
+                changed.update((name, None) for name in row if made and (name not in given or row[name] != given[name]))
+                number += 1
+                yield row, 0, size
+
+    new = stored("the mended rows", rows(), scratch)[0] if dialects.reads else None
+    if not changed:
+        return Mended(dataset, {})
+    found = {one: np.asarray(numbers[one]) for one in Mend if one in numbers}
+    return Mended(_with_columns(dataset, new, list(changed)), found)
+
+
+def _with_columns(dataset: Any, new: Any, changed: list[str]) -> Any:
+    """The other columns keep their types and places. New ones stand where the first that was emptied stood."""
+    order = list(dataset.column_names)
+    emptied = [name for name in changed if name in order and new.features[name] == datasets.Value("null")]
+    taken = [name for name in changed if name not in emptied]
+    place = min(map(order.index, emptied), default=len(order))
+    order[place:place] = [name for name in taken if name not in order]
+    others = [name for name in dataset.column_names if name not in changed]
+    parts = [dataset.with_format(None).select_columns(others)] if others else []
+    joined = datasets.concatenate_datasets([*parts, new.select_columns(taken)], axis=1)
+    return joined.select_columns([name for name in order if name not in emptied])

@@ -1,0 +1,25 @@
+"""What cleaning can mend, each under the rule that would name it."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+
+class Mend(Enum):
+    COLUMN = "bad-columns", "conversations are moved to `messages`"
+    JSON_TEXT = "bad-columns", "JSON text is parsed into messages"
+    KEYS = "bad-columns", "the keys of messages are renamed to `role` and `content`"
+    ALPACA = "bad-columns", "Alpaca's columns are joined into a question and an answer"
+    ROLES = "unknown-role", "roles are renamed to system, user, assistant and tool"
+    SYSTEM = "content-dropped", "the column `system` becomes the first message"
+    FUNCTION_CALL = "content-dropped", "`function_call` becomes `tool_calls`"
+    FUNCTIONS = "content-dropped", "the column `functions` becomes `tools`"
+    ARGUMENTS_PARSED = "content-dropped", "the arguments of tool calls are parsed from JSON text"
+    ARGUMENTS_WRITTEN = "content-dropped", "the arguments of tool calls become JSON text, as the chat template needs"
+    PARTS = "content-dropped", "content parts are joined into one string"
+    NULL_CONTENT = "content-dropped", "null content beside tool calls becomes an empty string"
+    MERGED_NULLS = "bad-tool-call", "null arguments that belong to other rows' tools are taken out"
+    NULL_OPTIONS = "bad-row", "a null in `chat_template_kwargs` becomes an empty dict"
+
+    def __init__(self, rule: str, what: str) -> None:
+        self.rule, self.what = rule, what

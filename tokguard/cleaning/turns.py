@@ -1,0 +1,68 @@
+"""One conversation in the keys, roles and content that a chat template reads. No function here changes its input."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+from tokguard.cleaning import tools
+from tokguard.cleaning.habits import Habits
+from tokguard.cleaning.mends import Mend
+from tokguard.evidence.rows.roles import STANDARD, meant_role
+from tokguard.evidence.tokenizer.template import Message
+
+_KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
+
+
+def mended_turns(turns: Any, habits: Habits, made: set[Mend]) -> Any:
+    """Adds each kind of change to `made`. What is no list of messages is left for the check to name."""
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return turns
+    turns = [_with_plain_content(_with_our_keys(turn, made), habits, made) for turn in turns]
+    turns = [tools.with_tool_calls(turn, habits, made) for turn in turns]
+    return _with_standard_roles(turns, habits, made)
+
+
+def _with_our_keys(turn: Message, made: set[Mend]) -> Message:
+    """Arrow gives a turn the keys of other rows' turns too, as nulls. Two keys with a value are not certain."""
+    meant = {key: name for key in turn if (name := _KEYS.get(key.strip().casefold()))}
+    filled = [name for key, name in meant.items() if turn[key] is not None]
+    if all(key == name for key, name in meant.items() if turn[key] is not None) or len(set(filled)) < len(filled):
+        return turn
+    made.add(Mend.KEYS)
+    ours = {name: turn[key] for key, name in meant.items() if turn[key] is not None}
+    return dict.fromkeys(("role", "content")) | ours | {key: value for key, value in turn.items() if key not in meant}
+
+
+def _with_plain_content(turn: Message, habits: Habits, made: set[Mend]) -> Message:
+    parts = turn.get("content")
+    if not isinstance(parts, list) or not parts or not all(map(_is_text, parts)) or not habits.misreads_parts:
+        return turn
+    made.add(Mend.PARTS)
+    return turn | {"content": "".join(part["text"] for part in parts)}
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _with_standard_roles(turns: list[Message], habits: Habits, made: set[Mend]) -> list[Message]:
+    """A template may know another name, such as `developer`. That stays, unless the row is of another dialect."""
+    roles = [turn.get("role") for turn in turns]
+    converted = bool(made & {Mend.KEYS, Mend.FUNCTION_CALL})
+
+    def new_name(role: Any) -> Any:
+        meant = None if role in STANDARD else meant_role(role)
+        return meant if meant and (converted or habits.misreads(role)) else role
+
+    renamed = list(map(new_name, roles))
+    if renamed == roles or any(map(_are_two_speakers, pairwise(roles))):
+        return turns
+    made.add(Mend.ROLES)
+    return [turn if new == turn.get("role") else turn | {"role": new} for turn, new in zip(turns, renamed, strict=True)]
+
+
+def _are_two_speakers(neighbours: tuple[Any, Any]) -> bool:
+    """An `instruction` before a `user` is not a user's turn, whatever else it is."""
+    one, other = neighbours
+    return meant_role(one) == meant_role(other) == "user" and one.strip().lower() != other.strip().lower()

@@ -1,0 +1,84 @@
+"""`tokguard clean`."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokguard.cli import options, run_options
+from tokguard.cli.page import Html, require_writable, write_page
+from tokguard.report import GuardError, Report, merged
+
+if TYPE_CHECKING:
+    from tokguard.cleaning.writing import Outputs
+    from tokguard.preflight.run import Preflight, Rehearsal
+
+
+def clean(
+    context: typer.Context,
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="Where the kept rows go: .jsonl or .parquet.", show_default=False)
+    ],
+    model: Annotated[
+        str | None, typer.Argument(help="A folder, or the name of a model on the Hub.", show_default=False)
+    ] = None,
+    rejects: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Where the dropped rows go, each with its line and rule: .jsonl.")
+    ] = None,
+    data: run_options.Data = None,
+    eval_data: run_options.EvalData = None,
+    split: run_options.Split = None,
+    eval_split: run_options.EvalSplit = None,
+    subset: run_options.Subset = None,
+    text_column: run_options.TextColumn = None,
+    messages_column: run_options.MessagesColumn = None,
+    prompt_column: run_options.PromptColumn = None,
+    completion_column: run_options.CompletionColumn = None,
+    formatter: run_options.Formatter = None,
+    limit: run_options.Limit = None,
+    encoding: run_options.Encoding = None,
+    config: run_options.Config = None,
+    max_length: run_options.MaxLength = None,
+    packing: run_options.Packing = False,
+    assistant_only_loss: run_options.AssistantOnlyLoss = False,
+    chat_template: run_options.ChatTemplate = None,
+    base: options.Base = None,
+    strict: options.Strict = False,
+    ignore: options.Ignore = None,
+    as_json: options.AsJson = False,
+    html: Html = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Mend what is certain, drop the rows that are faulty, and write a file that passes `check --strict`.
+
+    For example: tokguard clean MODEL --data export.json --out train.jsonl --rejects rejects.jsonl
+    """
+    settings = options.configuration(ignore).model_copy(update={"base": base})
+    require_writable(html)
+    with options.running(needs_torch=True):
+        from tokguard.cleaning.writing import Outputs
+
+        plan = run_options.planned(context)
+        outputs = Outputs.beside(plan, out, rejects)
+        with options.preflight(plan, settings, to_write=True) as preflight:
+            run = None
+            try:
+                run = _cleaned(preflight, outputs)
+                report = merged([run.report, Report(summary=[_written(out, rejects)])])
+            except GuardError as refusal:
+                report = replace(refusal.report, summary=[f"nothing was written: {refusal._advice}"])
+            if html:
+                write_page(html, plan.model, report, run)
+    options.conclude(report, as_json=as_json, strict=strict, failed=run is None)
+
+
+def _cleaned(preflight: "Preflight", outputs: "Outputs") -> "Rehearsal":
+    from tokguard.cleaning.run import clean
+
+    outputs.require_fit(preflight.splits[None].dataset)
+    cleaned = clean(preflight)
+    return replace(cleaned.rehearsal, report=merged([cleaned.rehearsal.report, outputs.write(cleaned, preflight)]))
+
+
+def _written(out: str, rejects: str | None) -> str:
+    return f"the kept rows are in {out}" + (f", and the dropped ones in {rejects}" if rejects else "")

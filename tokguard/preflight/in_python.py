@@ -1,0 +1,95 @@
+"""`check_data`, and the plan that a trainer's own arguments describe."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from typing import Any
+
+from tokguard.config import GuardConfig, as_config
+from tokguard.evidence import stages
+from tokguard.evidence.folder.files import Unreadable
+from tokguard.guard.judge import skip
+from tokguard.guard.splits import EVALUATION, evaluation_set
+from tokguard.preflight.plan import CannotRun, Input, Plan
+from tokguard.preflight.run import Preflight, opened
+from tokguard.preflight.trl_config import SETTINGS
+from tokguard.report import Report
+from tokguard.upstream import sft
+
+Config = GuardConfig | Mapping[str, Any] | None
+
+
+def check_data(model: Any, dataset: Any, args: Any = None, *, config: Config = None, **kwargs: Any) -> Report:
+    """Every fault that a guarded SFTTrainer would find in these rows, in one round and without loading weights.
+
+    `model` is a folder, a Hub name or a loaded model. `dataset` is a Dataset, a list of rows, a DataFrame or a path.
+    `args` is the SFTConfig. `kwargs` are the trainer's `processing_class`, `formatting_func`, `data_collator`,
+    `eval_dataset` and `peft_config`, and the `encoding` of a file. It raises no `GuardError`.
+    """
+    if sft.is_other_trl_trainer(args):
+        return replace(skip(f"{type(args).__name__} is for another task than SFT", *stages.DATA), complete=False)
+    with preflight_of(plan_of(model, dataset, args, **kwargs), config) as preflight:
+        return preflight.check().report
+
+
+@contextmanager
+def preflight_of(plan: Plan, config: Config, *, to_write: bool = False) -> Iterator[Preflight]:
+    try:
+        with opened(plan, as_config(config), to_write=to_write) as preflight:
+            yield preflight
+    except Unreadable as error:
+        raise CannotRun(f"{error}; {error.help}") from error
+
+
+def plan_of(
+    model: Any,
+    dataset: Any,
+    args: Any,
+    *,
+    processing_class: Any = None,
+    formatting_func: Callable[[Any], Any] | None = None,
+    data_collator: Any = None,
+    eval_dataset: Any = None,
+    peft_config: Any = None,
+    encoding: str | None = None,
+) -> Plan:
+    named = isinstance(model, str | os.PathLike)
+    if not named and not hasattr(model, "config"):
+        raise TypeError(f"the model is a {type(model).__name__}; pass a folder, a Hub name or a loaded model")
+    if not named and processing_class is None and not model.config.name_or_path:
+        raise TypeError("the model was not loaded from files; pass its tokenizer as processing_class")
+    if args is not None and not hasattr(args, "output_dir"):
+        raise TypeError(f"args is a {type(args).__name__}; pass the SFTConfig")
+    loading = getattr(args, "model_init_kwargs", None) or {}
+    several = eval_dataset if isinstance(eval_dataset, Mapping) else {}
+    return Plan(
+        model=os.fspath(model) if named else model.config.name_or_path,
+        loaded_model=None if named else model,
+        revision=loading.get("revision"),
+        trust_remote_code=bool(loading.get("trust_remote_code") or getattr(args, "trust_remote_code", False)),
+        train=[_input("the dataset", dataset)],
+        evaluation=[] if eval_dataset is None or eval_dataset is several else [_input(EVALUATION, eval_dataset)],
+        named_evaluations={key: _input(evaluation_set(key), rows) for key, rows in several.items()},
+        settings=_settings(args),
+        lora=peft_config is not None,
+        formatter=formatting_func,
+        tokenizer=processing_class,
+        collator=data_collator,
+        encoding=encoding,
+    )
+
+
+def _input(name: str, rows: Any) -> Input:
+    if rows is None:
+        raise TypeError(f"{name} is None; pass a Dataset, a list of rows, a DataFrame or a path")
+    return Input([os.fspath(rows)]) if isinstance(rows, str | os.PathLike) else Input([name], held=rows)
+
+
+def _settings(args: Any) -> dict[str, Any]:
+    """Those that shape the rows, where the user has set them."""
+    defaults = {field.name: field.default for field in fields(args)} if args is not None else {}
+    names = (name for name in (*SETTINGS, "pad_to_multiple_of", "dataset_num_proc") if name in defaults)
+    return {name: getattr(args, name) for name in names if getattr(args, name) != defaults[name]}

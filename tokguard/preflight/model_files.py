@@ -1,0 +1,63 @@
+"""What a plan's model and tokenizer are, short of the weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tokguard.evidence import stages
+from tokguard.evidence.checkpoint.comparison import BaseComparison
+from tokguard.evidence.checkpoint.damage import Damage
+from tokguard.evidence.checkpoint.folder import Checkpoint
+from tokguard.evidence.folder.files import MODEL, Files
+from tokguard.guard.checkpoint import code_not_run, open_base
+from tokguard.guard.judge import Judge, skip
+from tokguard.preflight.plan import Plan
+from tokguard.report import Report, merged
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    checkpoint: Checkpoint
+    """Tells the size of the embedding, the positions and the stop ids."""
+    tokenizer: Any
+    """None if it does not load."""
+    report: Report
+
+
+def open_model(plan: Plan, folder: Path | None, judge: Judge, scratch: Path) -> ModelFiles:
+    """Only a plan with a loaded model and a tokenizer needs no `folder`."""
+    if folder is None:
+        return ModelFiles(_described(plan, scratch), plan.tokenizer, Report())
+    found = _in_folder(plan, folder, judge)
+    return found if plan.loaded_model is None else replace(found, checkpoint=_described(plan, scratch))
+
+
+def _in_folder(plan: Plan, folder: Path, judge: Judge) -> ModelFiles:
+    base = open_base(judge.config.base, plan.trust_remote_code) if judge.config.base else None
+    checkpoint = Checkpoint(Files(folder), plan.model, trust_remote_code=plan.trust_remote_code, base=base)
+    if plan.tokenizer is not None:
+        return ModelFiles(checkpoint, plan.tokenizer, Report())
+    damage = merged([judge(_without_weights(checkpoint)), code_not_run(checkpoint)])
+    if checkpoint.tokenizer is None:
+        if damage.ok:
+            raise checkpoint.damage.serious[0]
+        unchecked = skip("the tokenizer does not load", *stages.DATA)
+        return ModelFiles(checkpoint, None, merged([damage, unchecked, Report(checked=[plan.model], complete=False)]))
+    drift = judge(BaseComparison(checkpoint, base)) if base and not checkpoint.seal else Report()
+    return ModelFiles(checkpoint, checkpoint.tokenizer, merged([damage, drift]))
+
+
+def _described(plan: Plan, scratch: Path) -> Checkpoint:
+    (folder := scratch / "model").mkdir()
+    plan.loaded_model.config.to_json_file(folder / MODEL)
+    if generation := getattr(plan.loaded_model, "generation_config", None):
+        generation.to_json_file(folder / "generation_config.json")
+    return Checkpoint(Files(folder), plan.model or "the model")
+
+
+def _without_weights(checkpoint: Checkpoint) -> Damage:
+    """A laptop may hold only pointers to the weights."""
+    damage = checkpoint.damage
+    return Damage([error for error in damage.serious if error not in checkpoint.weights.damage], damage.minor)
