@@ -240,6 +240,14 @@ def test_raw_faults_get_the_row_numbers_of_their_files_before_anything_is_tokeni
     assert "Secret" not in run.error + Path("out/debug.log").read_text()
 
 
+def test_a_stopped_run_leaves_its_findings_in_the_output_folder():
+    turns = [{"role": "user", "content": "Secret"}, {"role": "assistant", "content": None}]
+    stopped("train", datasets=chats({5: {"messages": turns}}))
+    stored = Path("out/tokguard-report.json").read_text()
+    assert [(found["rule"], found["rows"]) for found in json.loads(stored)["findings"]] == [("bad-row", [5])]
+    assert "Secret" not in stored
+
+
 @pytest.mark.parametrize("packing", [False, True])
 def test_masked_and_long_rows_get_their_row_numbers_also_from_the_cache(packing):
     mistyped = {"messages": [{"role": "user", "content": "Hi"}, {"role": "asistant", "content": "Hello"}]}

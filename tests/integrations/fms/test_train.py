@@ -198,6 +198,13 @@ def test_a_built_in_handler_that_meets_a_null_names_the_row():
     assert found.rows == (17,)
 
 
+def test_a_run_that_a_handler_stops_leaves_its_findings_in_the_output_folder():
+    stopped("handler-error", train, in_file(pair_row, {17: {"input": "Secret", "output": None}}))
+    stored = Path("run/tokguard-report.json").read_text()
+    assert [(found["rule"], found["rows"]) for found in json.loads(stored)["findings"]] == [("handler-error", [17])]
+    assert "Secret" not in stored
+
+
 def test_a_null_far_into_a_stream_gets_its_row_number():
     rows = {"size": 1300, "swap": {1250: {"text": None}}}
     data = in_config(text_row, {"name": "eos", "arguments": {}}, streaming=True, **rows, **TEXT)
