@@ -38,6 +38,7 @@ def test_a_fault_after_the_chosen_rows_does_not_hide_them(cli, jsonl, model):
     assert titles(cli("preview", model, "--data", data, "--rows", 2)) == ["row 2 (train.jsonl line 3)"]
     result = cli("preview", model, "--data", data)
     assert (result.exit_code, "error[bad-row]" in result.output) == (1, True)
+    assert "row 11 (train.jsonl line 12)" in titles(result)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -85,9 +86,9 @@ def test_a_fault_gives_the_finding_that_the_trainer_gives(cli, jsonl, model, rul
     except GuardError as error:
         report = error.report
     there = kit.finding(report, rule)
-    assert all(
-        getattr(here, key) == getattr(there, key) for key in ("severity", "headline", "rows", "help", "excerpts")
-    )
+    for key in ("severity", "headline", "rows", "excerpts"):
+        assert getattr(here, key) == getattr(there, key)
+    assert re.sub("`tokguard clean .*?`", "tokguard.clean_data(model, dataset, args)", here.help) == there.help
     assert here.details == (("first at", f"train.jsonl line {there.rows[0] + 1}"), *there.details)
 
 
@@ -100,7 +101,7 @@ def test_exit_codes_follow_the_findings(cli, jsonl, model):
 
 
 def test_rules_that_a_crash_kept_from_running_are_listed_as_skipped(cli, jsonl, model):
-    report = cli.report(model, "--data", jsonl(kit.text_row, swap={3: {"text": None}}))
+    report = cli.report(model, "--data", jsonl(lambda i: {"text": None}))
     assert {"truncated", "stop-not-trained", "id-out-of-range", "reload-mismatch"} <= skipped(report)
 
 
@@ -250,7 +251,7 @@ def test_when_trl_refuses_a_run_the_rows_behind_it_are_still_named(cli, jsonl, m
     result = cli("check", model, "--data", data, "--chat-template", "marked.jinja", "--assistant-only-loss")
     assert result.exit_code != 0
     assert "train.jsonl line 7" in result.output
-    assert "TRL stops with RuntimeError" in result.output
+    assert "1 row would stop the preparation" in result.output
 
 
 def test_a_template_that_knows_no_tool_calls_is_blamed_for_them(cli, jsonl):

@@ -276,7 +276,9 @@ class TestUnknownRole:
 
     def test_renaming_the_role_clears_it(self):
         rows = dataset(lambda i: with_roles(i, "human", "assistant"))
-        assert advice(judged(chatty(), rows), "unknown-role") == "rename it to 'user'"
+        assert advice(judged(chatty(), rows), "unknown-role").startswith(
+            "rename it to 'user', which tokguard.clean_data"
+        )
         assert_trains(chatty(), each_message(rows, lambda m: m | {"role": m["role"].replace("human", "user")}))
 
 
@@ -322,7 +324,7 @@ class TestContentDropped:
 
     def test_joining_the_parts_clears_it(self):
         rows = each_message(dataset(chat_row), in_parts)
-        assert advice(judged(chatty(), rows), "content-dropped") == "join the parts into one string"
+        assert advice(judged(chatty(), rows), "content-dropped").startswith("join the parts into one string, which")
         assert_trains(chatty(), each_message(rows, lambda m: m | {"content": m["content"][0]["text"]}))
 
     def test_parsing_the_arguments_clears_it(self):

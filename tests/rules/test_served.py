@@ -187,7 +187,8 @@ def test_a_line_break_after_the_last_stop_token_is_no_missing_header():
 
 @pytest.mark.parametrize(("answer", "found"), [("It is <s>old</s>", set()), ("It is old.</s>", {"stray-token"})])
 def test_a_closing_html_tag_is_no_end_marker(answer, found):
-    assert alarms(chatty(), dataset(chat_row, swap={7: {"messages": kit.dialogue(ask(7), answer)}})) == found
+    rows = dataset(chat_row, swap={7: {"messages": kit.dialogue(ask(7), answer)}})
+    assert alarms(kit.tokenizer(), rows) == found
 
 
 @pytest.mark.parametrize(("nullable", "found"), [(True, set()), (False, {"bad-tool-call"})])

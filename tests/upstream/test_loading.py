@@ -2,6 +2,7 @@ import inspect
 
 import datasets
 import pyarrow as pa
+import pytest
 from datasets.packaged_modules.json.json import JsonConfig
 
 from tokguard.upstream import loading
@@ -11,9 +12,10 @@ def test_the_json_loader_still_reads_ten_megabytes_first():
     assert JsonConfig.chunksize == loading.FIRST_CHUNK
 
 
-def test_a_json_column_gives_back_what_we_store():
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_json_column_gives_back_what_we_store(exact):
     values = ["7", 7, None, {"a": ["é/"]}]
-    column = pa.ExtensionArray.from_storage(loading.JSON, pa.array(loading.json_cells(values)))
+    column = pa.ExtensionArray.from_storage(loading.JSON, pa.array(loading.json_cells(values, exact=exact)))
     assert [row["a"] for row in datasets.Dataset(pa.table({"a": column}))] == values
 
 

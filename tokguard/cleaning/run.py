@@ -82,7 +82,10 @@ def _refusal(report: Report, causes: list[Finding], advice: str) -> GuardError:
 
 def _account(mended: Mended, dropped: list[Finding], kept: Selection, preflight: Preflight) -> Report:
     total, changes = len(kept.rows.dataset), list(_mends(mended, kept))
-    drops = [replace(finding, fixed=True, message=f"dropped, since {finding.message}") for finding in dropped]
+    drops = [
+        replace(finding, severity=Severity.WARNING, fixed=True, message=f"dropped, since {finding.message}")
+        for finding in dropped
+    ]
     counts = f"{len(rows_of(changes)):,} mended, {total - len(kept.numbers):,} dropped"
     lines = [f"{len(kept.numbers):,} of {total:,} rows are kept: {counts}"]
     lines += [f"the column `{old}` is now `{new}`" for old, new in kept.rows.renamed.items()]

@@ -58,6 +58,7 @@ def preview(
 
         with options.preflight(plan, GuardConfig()) as preflight:
             run = preflight.check()
+            total = len(run.train.rows.dataset)
             positions = numbers if numbers is None or plan.settings.get("packing") else _positions(numbers, run.train)
             if run.sequences is None or positions == []:
                 print_report(run.report)
@@ -67,6 +68,9 @@ def preview(
             except IndexError as error:
                 options.give_up(f"{error}; rows count from 0")
     shown.show()
+    if len(run.train.numbers) < total:
+        print_report(run.report)
+        raise typer.Exit(1)
     if problems(run.report):
         console().print(printable(f"tokguard: {verdict(run.report)}; `tokguard check` explains"))
 

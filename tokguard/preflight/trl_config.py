@@ -62,12 +62,14 @@ def read_recipe(name: str) -> Plan:
         if given.get("eval_strategy", "no") not in ("no", False):  # YAML reads a bare `no` as false.
             evaluation = [Input([source], given.get("dataset_test_split", "test"), options)]
     model, revision = given.get("model_name_or_path", ""), given.get("model_revision")
-    return Plan(model, revision, train, evaluation, settings, lora=given.get("use_peft", False), remarks=remarks)
+    lora = given.get("use_peft", False)
+    return Plan(model, revision, train, evaluation, settings=settings, lora=lora, remarks=remarks)
 
 
 def _parsed(name: str) -> dict[str, Any]:
+    text = read_text(name)
     try:
-        written = yaml.safe_load(read_text(name))
+        written = yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise CannotRun(f"{name}{line}: this is not valid YAML ({error.problem})") from None
