@@ -108,6 +108,57 @@ def test_alpaca_with_a_text_column_is_sound_as_it_is(model):
     assert cleaned(model, rows)[0] == rows
 
 
+def test_alpacas_own_text_is_set_aside_for_a_chat_model(model):
+    texts = [f"### Instruction:\n{kit.ask(i)}\n\n### Response:\n{kit.reply(i)}" for i in range(12)]
+    kept, report = cleaned(model, [MENDABLE["alpaca"](i) | {"text": text} for i, text in enumerate(texts)])
+    assert kept == [kit.chat_row(i) | {"other_text": text} for i, text in enumerate(texts)]
+    assert "the column `text` is now `other_text`" in report.summary
+
+
+@pytest.mark.parametrize(
+    ("sound", "faulty"),
+    [
+        (MENDABLE["alpaca"], {"instruction": None, "input": "some more words", "output": "Yes."}),
+        (sharegpt, {"conversations": [*sharegpt(9)["conversations"], {"from": "function_call", "value": "no JSON"}]}),
+    ],
+)
+def test_a_row_that_cannot_be_converted_goes_alone(model, sound, faulty):
+    template = MASKED.replace("in messages", "in messages if m.role in ('user', 'assistant')")
+    kept, _ = cleaned(model, [*map(sound, range(8)), faulty], template)
+    assert [row["messages"] for row in kept] == [kit.chat_row(i)["messages"] for i in range(8)]
+
+
+@needs_json
+@pytest.mark.parametrize("arguments", ['{"n":', '{"n": 1, "n": 2}', '{"n": 1e999}'])
+def test_arguments_that_cannot_be_parsed_cost_only_their_row(model, arguments):
+    rows = [function_call(i) for i in range(5)]
+    rows[0]["messages"][1]["function_call"]["arguments"] = arguments
+    kept, _ = cleaned(model, rows, CALLS, max_length=512)
+    assert [row["messages"][0]["content"] for row in kept] == [kit.ask(i) for i in range(1, 5)]
+
+
+def test_blank_tools_are_no_tools(model):
+    kept, _ = cleaned(model, [kit.chat_row(i) | {"tools": "[]" * (i % 2)} for i in range(4)], CALLS)
+    assert [row["tools"] for row in kept] == [None, "[]", None, "[]"]
+
+
+def test_one_row_of_another_form_does_not_drop_all_others(model):
+    question, answer = kit.chat_row(9)["messages"]
+    with pytest.raises(GuardError, match="give all rows one form"):
+        cleaned(model, [*map(kit.chat_row, range(9)), {"prompt": [question], "completion": [answer]}])
+
+
+def test_a_refusal_does_not_advise_cleaning(model):
+    with pytest.raises(GuardError) as refusal:
+        cleaned(model, [SPOILERS["long"](i) for i in range(4)])
+    assert "raise max_length" in str(refusal.value)
+    assert "clean_data" not in str(refusal.value)
+
+
+def test_misspelt_roles_are_renamed(model):
+    assert cleaned(model, [with_roles(0, "usr", "assistent")])[0] == [kit.chat_row(0)]
+
+
 def test_messages_as_json_text_and_in_capitals_are_read(model):
     turns = [{"Role": "User", "Content": kit.ask(0)}, {"Role": "Assistant", "Content": kit.reply(0)}]
     assert cleaned(model, [{"messages": json.dumps(turns)}])[0] == [kit.chat_row(0)]

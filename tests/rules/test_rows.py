@@ -71,11 +71,25 @@ class TestDatasetEmpty:
         assert_trains(small(), rows.filter(lambda row: "Which" in row["text"]))
 
 
+def chat_pair(i):
+    question, answer = chat_row(i)["messages"]
+    return {"prompt": [question], "completion": [answer]}
+
+
+def as_messages(row):
+    return {"messages": row["messages"] or row["prompt"] + row["completion"]}
+
+
 COLUMN_FAULTS = {
     "text under another name": (
         lambda i: {"body": text_row(i)["text"]},
         "rename a column",
         lambda rows: {"rows": rows.rename_column("body", "text")},
+    ),
+    "rows in two forms": (
+        lambda i: {"prompt": None, "completion": None} | chat_row(i) if i else chat_pair(i) | {"messages": None},
+        "give all rows one form",
+        lambda rows: {"rows": rows.map(as_messages, remove_columns=["prompt", "completion"])},
     ),
     "a prompt beside messages": (
         lambda i: chat_row(i) | {"prompt": ask(i)},

@@ -24,12 +24,20 @@ _SPELLINGS = {
 _TRLS = ("messages", "prompt", "completion", "tools", "chat_template_kwargs")
 
 
+def are_alpacas(columns: Sequence[str]) -> bool:
+    return {"instruction", "output"} <= _by_part(columns).keys()
+
+
+def _by_part(columns: Sequence[str]) -> dict[str, str]:
+    folded = {name.strip().casefold(): name for name in reversed(columns)}
+    found = {part: [folded[name] for name in known if name in folded] for part, known in _SPELLINGS.items()}
+    return {part: names[0] for part, names in found.items() if names}
+
+
 class Dialects:
     def __init__(self, columns: Sequence[str], habits: Habits) -> None:
         self._habits = habits
-        folded = {name.strip().casefold(): name for name in reversed(columns)}
-        found = {part: [folded[name] for name in known if name in folded] for part, known in _SPELLINGS.items()}
-        self._column = {part: names[0] for part, names in found.items() if names}
+        self._column = _by_part(columns)
         self.reads = [name for name in columns if name in _TRLS or name in self._column.values()]
         self._pairs = {"prompt", "completion"} <= set(columns)
 
@@ -86,6 +94,9 @@ class Dialects:
             made.add(Mend.SYSTEM)
 
     def _mend_options(self, row: Row, chats: Sequence[str], made: set[Mend]) -> None:
+        if isinstance(row.get("tools"), str) and not row["tools"].strip():
+            row["tools"] = None
+            made.add(Mend.BLANK_TOOLS)
         if not row.get("tools") and (declared := tools.as_tools(self._cell(row, "functions"))):
             self._taken(row, "functions")
             row["tools"] = declared

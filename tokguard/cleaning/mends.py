@@ -19,6 +19,7 @@ class Mend(Enum):
     PARTS = "content-dropped", "content parts are joined into one string"
     NULL_CONTENT = "content-dropped", "null content beside tool calls becomes an empty string"
     MERGED_NULLS = "bad-tool-call", "null arguments that belong to other rows' tools are taken out"
+    BLANK_TOOLS = "bad-row", "blank text in `tools` becomes null"
     NULL_OPTIONS = "bad-row", "a null in `chat_template_kwargs` becomes an empty dict"
 
     def __init__(self, rule: str, what: str) -> None:

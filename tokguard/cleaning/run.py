@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tokguard.cleaning.dialects import are_alpacas
 from tokguard.cleaning.mending import Mended, mend
 from tokguard.guard.judge import Judge
-from tokguard.preflight.plan import CannotRun
+from tokguard.preflight.plan import CannotRun, Plan
 from tokguard.preflight.rows import PlannedRows
 from tokguard.preflight.run import Preflight, Rehearsal
 from tokguard.preflight.selection import Selection, added_up, rows_of
@@ -30,6 +31,23 @@ def clean(preflight: Preflight) -> Cleaned:
     """Raises a `GuardError` where dropping rows is no cure."""
     given = preflight.splits[None]
     _require_known_encoding(given.rows)
+    try:
+        return _clean(given, preflight)
+    except GuardError as refusal:
+        if not _is_alpacas_own_text(refusal.report, given, preflight.plan):
+            raise
+    given.rows.set_aside(["text"])
+    return _clean(Selection.of(given.rows), preflight)
+
+
+def _is_alpacas_own_text(report: Report, given: Selection, plan: Plan) -> bool:
+    """Many Alpaca files also hold each row rendered in Alpaca's format, which TRL prefers and no chat model is sent."""
+    columns = given.dataset.column_names
+    mismatched = any(finding.rule == "prompt-mismatch" and not finding.where for finding in problems(report))
+    return mismatched and "text" in columns and are_alpacas(columns) and not plan.formatter and not plan.columns
+
+
+def _clean(given: Selection, preflight: Preflight) -> Cleaned:
     mended = mend(given.dataset, preflight)
     kept, dropped = replace(given, dataset=mended.dataset), list[Finding]()
     for _ in range(_MOST_ROUNDS):
@@ -44,7 +62,8 @@ def clean(preflight: Preflight) -> Cleaned:
         raise _refusal(rehearsal.report, of_rows, "each check finds more of these rows, so the cause is not in them")
     if len(preflight.splits) > 1:
         rehearsal = preflight.rehearse({**preflight.splits, None: kept})
-    report = merged([_account(mended, dropped, kept, preflight), rehearsal.report, _on_folders(preflight)])
+    last = replace(rehearsal.report, checked=["the rows that are kept"]) if dropped else rehearsal.report
+    report = merged([_account(mended, dropped, kept, preflight), last, _on_folders(preflight)])
     return Cleaned(replace(rehearsal, report=report), dropped)
 
 
@@ -60,7 +79,9 @@ def _is_of_rows(finding: Finding) -> bool:
 
 
 def _refuse_the_set_up(report: Report, dropped: list[Finding], total: int) -> None:
-    if others := [found for found in problems(report) if not _is_of_rows(found) and found._blame != "nobody"]:
+    going = rows_of(dropped)
+    others = [found for found in problems(report) if not _is_of_rows(found) and found._blame != "nobody"]
+    if others := [found for found in others if not found.rows or not np.isin(found.all_rows, going).all()]:
         raise _refusal(report, others, _OF_THE_SET_UP)
     certain = rows_of(finding for finding in dropped if finding._blame == "rows")
     doubtful = [finding for finding in dropped if finding._blame == "either"]

@@ -31,7 +31,7 @@ def _with_our_keys(turn: Message, made: set[Mend]) -> Message:
         return turn
     made.add(Mend.KEYS)
     ours = {name: turn[key] for key, name in meant.items() if turn[key] is not None}
-    return dict.fromkeys(("role", "content")) | ours | {key: value for key, value in turn.items() if key not in meant}
+    return dict.fromkeys(meant.values()) | ours | {key: value for key, value in turn.items() if key not in meant}
 
 
 def _with_plain_content(turn: Message, habits: Habits, made: set[Mend]) -> Message:

@@ -59,6 +59,10 @@ class PlannedRows:
         source, own = source_of(self.read_from, row)
         return source.locate(own)
 
+    def set_aside(self, names: Sequence[str]) -> None:
+        """Keep these columns under names that TRL does not read."""
+        self._rename({name: _unused(f"other_{name}", self.dataset.column_names) for name in names})
+
     def _joined(self, parts: list[Any]) -> Any:
         try:
             return parts[0] if len(parts) == 1 else datasets.concatenate_datasets(parts)
@@ -81,7 +85,7 @@ class PlannedRows:
         preferred = {*TELLING_COLUMNS, "input_ids", *([] if "messages" in named else ["text"])}
         rivals = [name for name in columns if name in preferred and name not in chosen.values()]
         if rivals and keeps_rivals:
-            self._rename({name: _unused(f"other_{name}", columns) for name in rivals})
+            self.set_aside(rivals)
         elif rivals:
             self.dataset = self.dataset.remove_columns(rivals)
             self.steps.append(f".remove_columns({rivals!r})")

@@ -25,6 +25,7 @@ from tokguard.preflight.rows import PlannedRows
 from tokguard.preflight.selection import Selection, Splits, added_up, rows_of
 from tokguard.preflight.template import template_path
 from tokguard.report import Finding, GuardError, Report, merged, problems
+from tokguard.rules import fixes
 from tokguard.text import counted
 from tokguard.upstream import loading, sft_script
 from tokguard.upstream.lone_process import as_a_lone_process
@@ -50,7 +51,8 @@ def opened(plan: Plan, config: GuardConfig, *, to_write: bool = False) -> Iterat
         imported(plan.formatter) as formatter,
         loading.wide_tables(),
     ):
-        yield Preflight(replace(plan, formatter=formatter), config, Path(scratch), to_write=to_write)
+        words = {**plan.words, **(fixes.WHILE_CLEANING if to_write else {})}
+        yield Preflight(replace(plan, formatter=formatter, words=words), config, Path(scratch), to_write=to_write)
 
 
 class Preflight:

@@ -29,11 +29,15 @@ def worded(help: Help, words: Mapping[Fix, str]) -> str:
 
 
 def or_remove(*advice: str | Fix) -> list[str | Fix]:
-    return [*advice, ", or remove them with ", CLEAN]
+    return [*advice, *cleaning(", or remove them with ")]
 
 
 def as_cleaning_does(*advice: str | Fix) -> list[str | Fix]:
-    return [*advice, ", which ", CLEAN, " does"]
+    return [*advice, *cleaning(", which ", " does")]
+
+
+def cleaning(before: str, after: str = "") -> list[Fix]:
+    return [_AROUND_CLEAN.of(words=before), CLEAN, _AROUND_CLEAN.of(words=after)]
 
 
 REPAIR_FIRST = Fix("repair-first", "call tokguard.fix_tokenizer(tokenizer) before the data is tokenized")
@@ -61,6 +65,9 @@ REMOVE_PROMPT = Fix("remove-prompt", 'remove it with dataset.remove_columns("pro
 RENAME_TO_MESSAGES = Fix("rename-to-messages", 'rename it: dataset.rename_column("{column}", "messages")')
 SET_TEMPLATE = Fix("set-template", "set tokenizer.chat_template, or start from the model's instruct version")
 CLEAN = Fix("clean", "tokguard.clean_data(model, dataset, args)")
+_AROUND_CLEAN = Fix("around-clean", "{words}")
+WHILE_CLEANING = {CLEAN: "", _AROUND_CLEAN: ""}
+"""Wording for someone who has made that very call."""
 SHOW_THE_REST = Fix("show-the-rest", "tokguard.check_data(model, dataset, args)")
 
 RAISE_LIMIT = Fix("raise-limit", "raise max_length to {length:,}")

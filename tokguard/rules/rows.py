@@ -10,7 +10,7 @@ from tokguard.evidence.rows.fault import Fault
 from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.sequences.lost_text import collapsed, unknown
 from tokguard.evidence.sequences.scan import SequenceScan
-from tokguard.report import Severity
+from tokguard.report import Blame, Severity
 from tokguard.rules import fixes
 from tokguard.rules.declare import Problem, Scale, also, rule
 from tokguard.rules.fixes import Help
@@ -49,6 +49,10 @@ def bad_columns(scan: RowScan) -> Iterator[Problem]:
             f"`{name}` holds conversations and `{other}` does not, and TRL picks either one at random",
             f"remove the column that is not to be trained on, or make `{other}` a list of messages too",
         ),
+        "two-forms": (
+            "some rows are in `messages`, which TRL does not read beside `prompt` and `completion`",
+            "give all rows one form, such as `messages`, and remove the columns of the other",
+        ),
         "json-text": (
             f"`{name}` holds JSON text, not lists of messages",
             f'parse it: dataset.map(lambda row: {{"messages": json.loads(row["{name}"])}})',
@@ -68,7 +72,7 @@ def bad_columns(scan: RowScan) -> Iterator[Problem]:
     }
     message, advice = flaws[columns.flaw]
     if columns.flaw == "missing" and "instruction" in map(str.casefold, scan.rows.columns):
-        advice = [fixes.NAME_TEXT_COLUMN, "; ", fixes.CLEAN, " converts Alpaca's columns"]
+        advice = [fixes.NAME_TEXT_COLUMN, *fixes.cleaning("; ", " converts Alpaca's columns")]
     names = [("columns", listed(scan.rows.columns) or "none")]
     if scan.header_may_be_a_row:
         hint = "if these are the cells of a row, give the file a header"
@@ -144,7 +148,8 @@ def content_dropped(scan: RowScan) -> Iterator[Problem]:
     """
     for fault, rows in scan.having("dropped", "unused"):
         at_most = Severity.WARNING if fault.kind == "unused" else Severity.ERROR
-        yield Problem(fault.what, rows=rows, help=_fix_of(fault), at_most=at_most, few_rows_prove=rows.are_all)
+        blame: Blame = "either" if fault.mendable else "set-up"
+        yield Problem(fault.what, _fix_of(fault), rows, at_most=at_most, few_rows_prove=rows.are_all, blame=blame)
 
 
 @rule("special-token-in-text", Scale.WARNING)

@@ -21,9 +21,16 @@ def find_columns(rows: Rows, args: Any = None, formatted: bool = False, template
         if len(sample) == len(telling):
             break
     found = _from_sample(rows.columns, sample, text_field=text_field_of(args), formatted=formatted, template=template)
+    if found.names == ("prompt", "completion") and _has_rows_of_messages(rows):
+        return Columns("unusable", flaw="two-forms")
     if found.flaw in ("missing", "keys") and rows.total:
         return _misnamed(rows.row(rows.spread(1)[0], _list_columns(rows))) or found
     return found
+
+
+def _has_rows_of_messages(rows: Rows) -> bool:
+    sample = (rows.row(at, ["prompt", "messages"]) for at in rows.spread(64))
+    return "messages" in rows.columns and any(row["prompt"] is None and row["messages"] for row in sample)
 
 
 def _is_usable(value: Any) -> bool:

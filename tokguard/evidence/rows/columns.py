@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Flaw = Literal["missing", "absent", "no-completion", "mixed", "json-text", "keys", "misnamed", "no-template"]
+Flaw = Literal[
+    "missing", "absent", "no-completion", "mixed", "two-forms", "json-text", "keys", "misnamed", "no-template"
+]
 """A column is "missing" where any of several would do, and "absent" where the user's settings name it."""
 
 
