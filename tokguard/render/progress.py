@@ -16,7 +16,13 @@ def track(batches: Iterator[Any], total: int, doing: str = "checking") -> Iterat
     from tqdm.auto import tqdm
 
     with tqdm(
-        total=total, file=Forgiving(sys.stderr), desc=f"tokguard: {doing}", unit=" rows", delay=DELAY, leave=False
+        total=total,
+        file=Forgiving(sys.stderr),
+        desc=f"tokguard: {doing}",
+        unit=" rows",
+        delay=DELAY,
+        mininterval=DELAY,  # A job's log keeps every update.
+        leave=False,
     ) as bar:
         for batch in batches:
             yield batch
