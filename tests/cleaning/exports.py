@@ -17,6 +17,7 @@ MASKED = (
     "{% endgeneration %}{% else %}{{ m.content }}<|done|>{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
+needs_json = kit.needs("trl", (1, 0), "a way to prepare Json columns, and tools as JSON text")
 FIND = {"name": "find", "parameters": {"type": "object", "properties": {"n": {"type": "number"}}}}
 
 

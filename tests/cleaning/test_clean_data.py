@@ -3,7 +3,6 @@
 import json
 import random
 
-import datasets
 import pytest
 from command_line import drop_the_template
 from datasets import ClassLabel, Dataset
@@ -21,12 +20,11 @@ from cleaning.exports import (
     answered,
     by_rule,
     function_call,
+    needs_json,
     settings,
     sharegpt,
     with_roles,
 )
-
-needs_json = pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this datasets lacks Json")
 
 
 def cleaned(model, rows, template=None, **options):
@@ -137,6 +135,7 @@ def test_arguments_that_cannot_be_parsed_cost_only_their_row(model, arguments):
     assert [row["messages"][0]["content"] for row in kept] == [kit.ask(i) for i in range(1, 5)]
 
 
+@needs_json
 def test_blank_tools_are_no_tools(model):
     kept, _ = cleaned(model, [kit.chat_row(i) | {"tools": "[]" * (i % 2)} for i in range(4)], CALLS)
     assert [row["tools"] for row in kept] == [None, "[]", None, "[]"]

@@ -7,7 +7,6 @@ import re
 import shlex
 from pathlib import Path
 
-import datasets
 import pytest
 from command_line import drop_the_template
 from datasets import Dataset, load_dataset
@@ -17,7 +16,7 @@ from tokguard.cleaning import writing
 
 import folders
 import kit
-from cleaning.exports import CALLS, SPOILERS, answered, function_call, sharegpt
+from cleaning.exports import CALLS, SPOILERS, answered, function_call, needs_json, sharegpt
 
 
 def lines(name):
@@ -51,7 +50,7 @@ def test_kept_and_rejected_rows_add_up_and_the_result_passes(cli, model, jsonl, 
     assert loaded(f"again-{out}") == loaded(out)
 
 
-@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this datasets lacks Json")
+@needs_json
 def test_no_digit_and_no_letter_is_lost(cli, model, jsonl):
     (model / "chat_template.jinja").write_text(CALLS)
     other = {"meta": {"p": 0.12345678901234566}, "note": "é\u2028😀"}

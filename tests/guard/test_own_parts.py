@@ -48,6 +48,7 @@ def rarely_kept():
     return stream.filter(lambda row, at: at < 9, with_indices=True)
 
 
+@kit.needs("trl", (1, 0), "a first step before a stream has given 1,000 rows")
 @pytest.mark.parametrize("build", [guarded, with_callback])
 @pytest.mark.parametrize(
     "stream", [lambda: IterableDataset.from_generator(follows, gen_kwargs={"path": "log"}), rarely_kept]

@@ -95,6 +95,7 @@ def test_a_sharded_model_is_not_called(seen, scenario):
     assert "forward pass" in dict(Report.from_json(seen[scenario][0]["report"]).skipped)["token-untrained"]
 
 
+@kit.needs("trl", (1, 0), "a stream that each rank reads no further than its own rows")
 def test_what_another_rank_sees_pass_reaches_the_first_ranks_report(seen):
     found = kit.finding(Report.from_json(seen["watched_stream"][0]["report"]), "empty-content")
     assert (found.rows, dict(found.details)["counted in"]) == ((15,), "the share of rank 1")

@@ -16,10 +16,12 @@ import kit
 MARKED = ("<unk>", "<s>", "</s>")
 
 
-def model(name="model", *, spoiled=False, tok=None):
+def model(name="model", *, spoiled=False, tok=None, chat=True):
     """With `spoiled`, the special tokens have the strip flags that transformers 4.34 left on its saves."""
     if tok is None:
         tok = folders.small(unk_token="<unk>", bos_token="<s>", additional_special_tokens=["</s>"])
+    if not chat:
+        tok.chat_template = None
     for token in (*MARKED, "<|done|>") if spoiled else ():
         kit.set_flags(tok, token, lstrip=True, rstrip=True)
     folders.saved(name, tok)

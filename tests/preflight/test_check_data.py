@@ -125,7 +125,7 @@ def test_it_leaves_the_process_and_the_users_objects_as_they_were(model, monkeyp
     before = state()
     report = check_data(model, kit.dataset(kit.chat_row), args, processing_class=tok, data_collator=collator)
     assert state() == before
-    assert kit.alarms(report) == {"token-flags"}
+    assert kit.alarms(report) - {"unchecked"} == {"token-flags"}  # An older TRL gives this collator no labels.
     del PartialState._shared_state["mark"]
 
 

@@ -62,7 +62,7 @@ def short(row, **_):
 
 def train(data, *, run=fms.train, settings=None, **options):
     if not Path("model").exists():
-        tiny.model()
+        tiny.model(chat='"messages"' in Path("rows.jsonl").read_text())
     quick = {
         "output_dir": "run",
         "max_steps": 2,
@@ -226,6 +226,11 @@ def test_a_response_template_that_no_row_holds_is_stopped():
     assert "--response_template" in found.help
 
 
+def test_bare_pairs_on_a_chat_model_draw_a_warning():
+    tiny.model(chat=True)
+    assert kit.alarms(train(in_file(pair_row)).guard_report) == {"prompt-mismatch"}
+
+
 def test_cut_answers_are_reported_and_the_advised_length_cures_them():
     data = in_file(text_row, **TEXT)
     found = kit.finding(train(data, settings={"max_seq_length": 22, "output_dir": "cut"}).guard_report, "truncated")
@@ -338,7 +343,7 @@ def test_data_processing_alone_writes_rows_made_with_repaired_flags(monkeypatch)
 
 @pytest.mark.slow
 def test_the_command_runs_on_two_ranks_and_reports_once():
-    tiny.model(spoiled=True)
+    tiny.model(spoiled=True, chat=False)
     tiny.jsonl("rows.jsonl", pair_row)
     code, output = tiny.on_two_ranks("tokguard.integrations.fms", *FLAGS.split(), "--ddp_backend", "gloo")
     assert code == 0, output[-3000:]

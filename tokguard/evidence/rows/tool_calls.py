@@ -57,7 +57,9 @@ def call_faults(messages: list[Message], tools: Any, *, nulls_stay: bool) -> Ite
         elif isinstance(given, dict) and any(is_filler(key, value, schema) for key, value in given.items()):
             merged = merged or nulls_stay
         elif isinstance(schema, dict):
-            yield from _against(schema, arguments if nulls_stay else _without_nulls(arguments))
+            yield from _against(
+                schema, arguments if nulls_stay or isinstance(given, str) else _without_nulls(arguments)
+            )
     if merged:
         yield Fault("call", "tools or their calls have null arguments that belong to other rows' tools", _AS_JSON)
 
