@@ -39,7 +39,7 @@ def document_row(i):
 
 
 def sharegpt_row(i):
-    return {"dialog": [{"from": "human", "value": kit.ask(i)}, {"from": "gpt", "value": kit.reply(i)}]}
+    return {"dialog": [{"from": "human", "value": kit.ask(i + 30)}, {"from": "gpt", "value": kit.reply(i + 30)}]}
 
 
 def tool_row(i):
@@ -104,7 +104,7 @@ def test_a_sound_run_raises_no_alarm_and_ends_with_the_same_weights(case):
     assert_sealed(*SAVES)
 
 
-def test_the_common_types_and_their_field_names_raise_no_alarm_in_one_run():
+def test_of_the_common_types_in_one_run_only_those_in_another_format_draw_a_warning():
     fields = {"field_instruction": "prompt", "field_output": "completion"}
     datasets = [
         sharegpt(),
@@ -114,7 +114,8 @@ def test_the_common_types_and_their_field_names_raise_no_alarm_in_one_run():
         entry("documents.jsonl", document_row, "completion", field="body"),
     ]
     report = succeeding("train", datasets=datasets, sequence_len=320).report
-    assert not report.findings
+    assert [(finding.rule, finding.count) for finding in report.findings] == [("prompt-mismatch", 48)]
+    assert "type: chat_template" in report.findings[0].help
     assert report.checked[:5] == [f"all 24 rows of {dataset['path']}" for dataset in datasets]
     assert report.checked[5] == "all 96 prepared rows"
 
@@ -133,6 +134,7 @@ def test_a_pretraining_stream_raises_no_alarm(packing):
 
 def test_the_padding_of_a_packed_stream_is_not_taken_for_a_masked_row():
     Path("corpus").mkdir()
+    tiny.model(chat=False)
     datasets = [entry("corpus/train.jsonl", alpaca_row, "alpaca") | {"path": "corpus"}]
     report = succeeding("train", datasets=datasets, streaming=True, sequence_len=320, **PACKING).report
     assert not report.findings

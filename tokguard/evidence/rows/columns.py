@@ -19,3 +19,5 @@ class Columns:
     flaw: Flaw | None = None
     about: tuple[str, ...] = ()
     """The columns that the flaw concerns."""
+    optional: tuple[str, ...] = ()
+    """Columns that the host's own format writes into the text, where a row fills them."""

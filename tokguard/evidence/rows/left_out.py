@@ -31,7 +31,8 @@ def columns_left_out(
     if columns.kind not in ("text", "conversation", "formatted") or (formatter and formatter.watched):
         return
     formatted = columns.kind == "formatted" and formatter is not None
-    names = [name for name in (*_SYSTEM, *_TOOLS, *_OF_A_TASK) if name in rows.columns and name not in read]
+    others = set(rows.columns).difference(read, columns.optional)
+    names = [name for name in (*_SYSTEM, *_TOOLS, *_OF_A_TASK) if name in others]
     if formatter and formatted:
         names += [name for name in formatter.columns_passed_over(rows) if name not in names]
 

@@ -85,18 +85,20 @@ def _reading(cfg: Any, entry: Any, rows: Rows, tokenizer: Any) -> tuple[Rows, In
         raise Unavailable("this kind of run reads its raw rows in a way of its own")
     if kind == "chat_template":
         return reading_of_conversations(cfg, entry, rows, tokenizer)
+    optional: tuple[str, ...] = ()
     if kind == "completion":
         columns = [entry.field or "text"]
     elif isinstance(kind, dict):
         answer = kind.get("field_output") or "output"
         columns = [kind.get("field_instruction") or "instruction", answer]
+        optional = (kind.get("field_input") or "input", kind.get("field_system") or "system")
     elif str(kind).partition(":")[0] == "alpaca":
-        columns = ["instruction", "output"]
+        columns, optional = ["instruction", "output"], ("input",)
     else:
         raise Unavailable(f"the raw rows of `type: {kind}` are not read")
     missing = tuple(name for name in columns if name not in rows.columns)
     return rows, Inspector(
-        Columns("unusable", (), "absent", missing) if missing else Columns("text", (*columns,)), None
+        Columns("unusable", (), "absent", missing) if missing else Columns("text", (*columns,), optional=optional), None
     )
 
 
