@@ -126,7 +126,7 @@ def _layout(source: Source, names: Names) -> _Layout:
             known = any(names.meant(name.strip(' "')) or names.meant(name) for name in header)
             if not filled[position] or not _title(filled[:position], filled[position] if known else 2):
                 continue
-            below = [cells for cells in records[position + 1 :] if any(cells)]
+            below = [cells for cells in records[position + 1 :] if any(map(str.strip, cells))]
             spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
             spaced = spaced and any(cell.startswith(' "') for cells in [header, *below] for cell in cells)
             fitting = [len(cells) >= filled[position] and not any(cells[len(header) :]) for cells in below]
