@@ -65,7 +65,7 @@ class Tails:
     def _could_tell(self, last: Ints) -> Mask:
         """By its own text, or because many rows end in it."""
         distinct, groups, counts = np.unique(last, return_inverse=True, return_counts=True)
-        for index in set(distinct.tolist()) - self._telling.keys():
+        for index in set(distinct.tolist()).difference(self._telling):
             self._telling[index] = self._special_ids.name(index).rstrip("ĊĠ").endswith((">", "]", ":"))
         telling = np.array([self._telling[index] for index in distinct.tolist()], dtype=bool)
         for at in np.flatnonzero(counts * 4 > len(last)):
