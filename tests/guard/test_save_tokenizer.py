@@ -133,7 +133,7 @@ assert tokguard.fix_checkpoint("stock").ok
 result = {}
 for name in sys.argv[2:]:
     tok, report = transformers.AutoTokenizer.from_pretrained(name), tokguard.check_checkpoint(name)
-    alarms = [str(finding) for finding in report.findings if finding.severity != "note"]
+    alarms = [finding.rule for finding in report.findings if finding.severity != "note"]
     result[name] = [[tok(text)["input_ids"] for text in json.loads(sys.argv[1])], alarms, report.summary]
 print(json.dumps(result))
 """
@@ -159,4 +159,5 @@ def test_saves_load_on_transformers_4_with_the_same_ids_and_their_seal_holds():
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
     expected = {name: [[row["input_ids"] for row in ids(tok)], [], ["the seal holds"]] for name, tok in toks.items()}
+    expected["legacy"][1] = ["double-eos"]  # It was saved with add_eos_token on.
     assert json.loads(run.stdout) == expected | {"stock": [expected["generic"][0], [], []]}
