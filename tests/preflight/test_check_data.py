@@ -125,7 +125,8 @@ def test_it_leaves_the_process_and_the_users_objects_as_they_were(model, monkeyp
     before = state()
     report = check_data(model, kit.dataset(kit.chat_row), args, processing_class=tok, data_collator=collator)
     assert state() == before
-    assert kit.alarms(report) - {"unchecked"} == {"token-flags"}  # An older TRL gives this collator no labels.
+    has_labels = kit.release("trl") >= (1, 0)  # An older TRL gives this collator none.
+    assert kit.alarms(report) == ({"token-flags"} if has_labels else {"token-flags", "unchecked"})
     del PartialState._shared_state["mark"]
 
 

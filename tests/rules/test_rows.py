@@ -80,6 +80,7 @@ def as_messages(row):
     return {"messages": row["messages"] or row["prompt"] + row["completion"]}
 
 
+AS_CLEANING_DOES = ", which tokguard.clean_data(model, dataset, args) does"
 COLUMN_FAULTS = {
     "text under another name": (
         lambda i: {"body": text_row(i)["text"]},
@@ -154,6 +155,9 @@ class TestBadColumns:
         make_row, words, mend = COLUMN_FAULTS[fault]
         assert words in advice(judged(chatty(), dataset(make_row)), "bad-columns")
         assert_trains(small() if fault == "answers under another name" else chatty(), **mend(dataset(make_row)))
+
+    def test_messages_beside_a_pair_in_every_row_are_not_two_forms(self):
+        assert "bad-columns" not in rules_in(judged(kit.tokenizer(), dataset(lambda i: chat_pair(i) | chat_row(i))))
 
     def test_naming_the_column_clears_it_or_leads_to_advice_that_does(self):
         rows = dataset(lambda i: {"body": text_row(i)["text"]})
@@ -290,9 +294,7 @@ class TestUnknownRole:
 
     def test_renaming_the_role_clears_it(self):
         rows = dataset(lambda i: with_roles(i, "human", "assistant"))
-        assert advice(judged(chatty(), rows), "unknown-role").startswith(
-            "rename it to 'user', which tokguard.clean_data"
-        )
+        assert advice(judged(chatty(), rows), "unknown-role") == f"rename it to 'user'{AS_CLEANING_DOES}"
         assert_trains(chatty(), each_message(rows, lambda m: m | {"role": m["role"].replace("human", "user")}))
 
 
@@ -338,7 +340,7 @@ class TestContentDropped:
 
     def test_joining_the_parts_clears_it(self):
         rows = each_message(dataset(chat_row), in_parts)
-        assert advice(judged(chatty(), rows), "content-dropped").startswith("join the parts into one string, which")
+        assert advice(judged(chatty(), rows), "content-dropped") == f"join the parts into one string{AS_CLEANING_DOES}"
         assert_trains(chatty(), each_message(rows, lambda m: m | {"content": m["content"][0]["text"]}))
 
     def test_parsing_the_arguments_clears_it(self):
