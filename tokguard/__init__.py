@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from tokguard.guard.saving import save_tokenizer
     from tokguard.guard.tokenizer import check_tokenizer, fix_tokenizer
     from tokguard.integrations.callback import TokGuardCallback
-    from tokguard.integrations.trl.trainer import GuardedSFTTrainer, GuardMixin
+    from tokguard.integrations.trl.classes import guarded
+    from tokguard.integrations.trl.mixin import GuardMixin
+    from tokguard.integrations.trl.trainer import GuardedSFTTrainer
     from tokguard.mapping import guarded_map, per_row
     from tokguard.preflight.in_python import check_data
     from tokguard.report import Finding, GuardError, Report
@@ -31,6 +33,7 @@ __all__ = [
     "clean_data",
     "fix_checkpoint",
     "fix_tokenizer",
+    "guarded",
     "guarded_map",
     "per_row",
     "save_tokenizer",
@@ -42,7 +45,7 @@ _LAZY = {
     "Finding": "report",
     "GuardConfig": "config",
     "GuardError": "report",
-    "GuardMixin": "integrations.trl.trainer",
+    "GuardMixin": "integrations.trl.mixin",
     "GuardedSFTTrainer": "integrations.trl.trainer",
     "Report": "report",
     "StreamDecoder": "stream",
@@ -53,6 +56,7 @@ _LAZY = {
     "clean_data": "cleaning.in_python",
     "fix_checkpoint": "guard.checkpoint",
     "fix_tokenizer": "guard.tokenizer",
+    "guarded": "integrations.trl.classes",
     "guarded_map": "mapping",
     "per_row": "mapping",
     "save_tokenizer": "guard.saving",

@@ -35,17 +35,21 @@ def _by_part(columns: Sequence[str]) -> dict[str, str]:
 
 
 class Dialects:
-    def __init__(self, columns: Sequence[str], habits: Habits) -> None:
+    def __init__(self, columns: Sequence[str], habits: Habits, *, for_sft: bool) -> None:
+        """Only SFT's rows come in other columns. In those of other tasks, the messages are mended where they are."""
         self._habits = habits
-        self._column = _by_part(columns)
-        self.reads = [name for name in columns if name in _TRLS or name in self._column.values()]
-        self._pairs = {"prompt", "completion"} <= set(columns)
+        self._column = _by_part(columns) if for_sft else {}
+        self._pairs = not for_sft or {"prompt", "completion"} <= set(columns)
+        self._chats = (
+            ("prompt", "completion", *(() if for_sft else ("chosen", "rejected"))) if self._pairs else ("messages",)
+        )
+        self.reads = [name for name in columns if name in (*_TRLS, *self._chats, *self._column.values())]
 
     def mended(self, given: Row) -> tuple[Row, set[Mend]]:
         row, made = dict(given), set[Mend]()
         if not self._pairs:
             self._find_messages(row, made)
-        chats = [name for name in (("prompt", "completion") if self._pairs else ("messages",)) if name in row]
+        chats = [name for name in self._chats if name in row]
         for name in chats:
             row[name] = mended_turns(row[name], self._habits, made)
         if not self._pairs and made & {Mend.COLUMN, Mend.KEYS, Mend.ALPACA}:

@@ -12,7 +12,7 @@ from tokguard.cleaning.run import clean
 from tokguard.datafiles import store
 from tokguard.preflight.in_python import Config, plan_of, preflight_of
 from tokguard.report import Report
-from tokguard.upstream import sft, storage
+from tokguard.upstream import families, storage
 
 
 def clean_data(
@@ -23,8 +23,8 @@ def clean_data(
     It mends what is certain, such as role names and other dialects' keys, and drops rows that are faulty in themselves.
     Where the fault is the set-up's, it raises a `GuardError`. `dataset` is not changed.
     """
-    if sft.is_other_trl_trainer(args):
-        raise ValueError(f"{type(args).__name__} is for another task than SFT, whose rows cannot be cleaned")
+    if families.is_another(type(args)):
+        raise ValueError(f"the guard has no rules for the rows of {type(args).__name__}, so it cannot clean them")
     if isinstance(dataset, datasets.IterableDataset):
         raise TypeError("a stream cannot be cleaned; load it without streaming, or pass the path of its files")
     with preflight_of(plan_of(model, dataset, args, **kwargs), config, to_write=True) as preflight:

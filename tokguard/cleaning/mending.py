@@ -38,12 +38,13 @@ def mend(dataset: Any, preflight: Preflight) -> Mended:
     settings = preflight.settings
     if preflight.plan.formatter or preflight.model.tokenizer is None or not len(dataset):
         return Mended(dataset, {})
-    if find_columns(StoredRows(dataset), SimpleNamespace(**settings)).kind not in ("conversation", "unusable"):
+    task, kind = preflight.choice.task, find_columns(StoredRows(dataset), SimpleNamespace(**settings)).kind
+    if task == "seq2seq" or kind == "images" or (task == "sft" and kind not in ("conversation", "unusable")):
         return Mended(dataset, {})
     path = settings.get("chat_template_path")
     template = Template(preflight.model.tokenizer, source_of_template(path) if path else None)
     habits = Habits(template, masks_by_role=bool(settings.get("assistant_only_loss")))
-    return _mended(dataset, Dialects(dataset.column_names, habits), preflight.scratch)
+    return _mended(dataset, Dialects(dataset.column_names, habits, for_sft=task == "sft"), preflight.scratch)
 
 
 def _mended(dataset: Any, dialects: Dialects, scratch: Path) -> Mended:

@@ -34,7 +34,7 @@ def clean(preflight: Preflight) -> Cleaned:
     try:
         return _clean(given, preflight)
     except GuardError as refusal:
-        if not _is_alpacas_own_text(refusal.report, given, preflight.plan):
+        if preflight.choice.task != "sft" or not _is_alpacas_own_text(refusal.report, given, preflight.plan):
             raise
     given.rows.set_aside(["text"])
     return _clean(Selection.of(given.rows), preflight)

@@ -38,6 +38,7 @@ def clean(
     limit: run_options.Limit = None,
     encoding: run_options.Encoding = None,
     config: run_options.Config = None,
+    task: run_options.Task = None,
     max_length: run_options.MaxLength = None,
     packing: run_options.Packing = False,
     assistant_only_loss: run_options.AssistantOnlyLoss = False,

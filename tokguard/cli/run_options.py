@@ -1,6 +1,7 @@
 """The options that describe a training run, shared by `check`, `clean` and `preview`."""
 
 from dataclasses import replace
+from enum import Enum
 from typing import Annotated, Any
 
 import typer
@@ -34,7 +35,25 @@ Limit = Annotated[int | None, _data("N", "Read only the first N rows, for a quic
 Encoding = Annotated[str | None, _data("NAME", "The encoding of files that are not UTF-8, such as cp1252.")]
 
 Config = Annotated[
-    str | None, _run("The YAML file of `trl sft`: model, data and settings. Options outrank it.", metavar="FILE")
+    str | None, _run("The YAML file of `trl sft`, `trl dpo` or a sibling. Options outrank it.", metavar="FILE")
+]
+
+
+class TaskChoice(str, Enum):
+    SFT = "sft"
+    DPO = "dpo"
+    KTO = "kto"
+    REWARD = "reward"
+    GRPO = "grpo"
+    RLOO = "rloo"
+    SEQ2SEQ = "seq2seq"
+
+
+Task = Annotated[
+    TaskChoice | None,
+    _run(
+        "sft, dpo, kto, reward, grpo, rloo or seq2seq. Default: by the columns.", metavar="NAME", case_sensitive=False
+    ),
 ]
 MaxLength = Annotated[int | None, _run("Tokens in a row; 0 for no limit. Default: TRL's.", metavar="N", min=0)]
 Packing = Annotated[bool, _run("Pack rows together, as packing=True does.", "--packing")]
@@ -43,14 +62,26 @@ ChatTemplate = Annotated[str | None, _run("A .jinja file, or a model whose templ
 
 _SETTINGS = ("packing", "assistant_only_loss", "chat_template", "max_length")
 _COLUMNS = ("text_column", "messages_column", "prompt_column", "completion_column")
-NEED_DATA = (*_SETTINGS, *_COLUMNS, "eval_data", "split", "eval_split", "subset", "formatter", "limit", "encoding")
+NEED_DATA = (
+    "task",
+    *_SETTINGS,
+    *_COLUMNS,
+    "eval_data",
+    "split",
+    "eval_split",
+    "subset",
+    "formatter",
+    "limit",
+    "encoding",
+)
 MORE_FILES = {"allow_extra_args": True}
 """The shell turns `--data *.jsonl` into one option and further arguments."""
 
 
 def given(context: typer.Context) -> dict[str, Any]:
     """The parameters that the user passed."""
-    return {key: v for key, v in context.params.items() if v is not None and v is not False and v not in ((), [])}
+    values = {key: value.value if isinstance(value, Enum) else value for key, value in context.params.items()}
+    return {key: v for key, v in values.items() if v is not None and v is not False and v not in ((), [])}
 
 
 def planned(context: typer.Context) -> Plan:
@@ -59,7 +90,9 @@ def planned(context: typer.Context) -> Plan:
     if "config" in chosen:
         from tokguard.preflight.trl_config import read_recipe
 
-        plan = read_recipe(chosen["config"])
+        plan = read_recipe(chosen["config"], chosen.get("task"))
+    if "task" in chosen:
+        plan = replace(plan, tasks=[chosen["task"]], task_from="--task")
     if "model" in chosen:
         plan = replace(plan, model=chosen["model"], revision=None)
     if not plan.model:

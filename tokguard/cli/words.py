@@ -11,7 +11,9 @@ WORDS = {
         "name the columns with --text-column, --messages-column, or --prompt-column and --completion-column; "
         "or build the text with --formatter MODULE:FUNCTION"
     ),
-    fixes.NAME_ANSWERS: "name the column of answers with --completion-column, or another with --text-column",
+    fixes.NAME_ANSWERS: "name the column of answers with --completion-column, or another with --text-column; "
+    "for prompts alone, pass --task grpo",
+    fixes.RENAME_TO_PROMPT: "rename it to `prompt`; --prompt-column NAME does that here",
     fixes.REMOVE_PROMPT: "remove `prompt`; --messages-column messages does that here",
     fixes.RENAME_TO_MESSAGES: "rename it to `messages`; --messages-column NAME does that here",
     fixes.SET_TEMPLATE: "pass --chat-template (TRL's chat_template_path), or start from the model's instruct version",

@@ -10,7 +10,7 @@ _TEXT = ("text", "prompt", "completion", "chosen", "rejected")
 _WHOLE_ROW = ("text", "messages", "conversations", "input_ids", "completion", "chosen")
 _KNOWN = (
     *_TEXT,
-    *("messages", "conversations", "tools", "chat_template_kwargs", "image", "images"),
+    *("messages", "conversations", "tools", "chat_template_kwargs", "image", "images", "label"),
     *("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths"),
 )
 

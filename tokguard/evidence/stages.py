@@ -11,12 +11,18 @@ from tokguard.evidence.checkpoint.folder import Embeddings, Resave, StopIds
 from tokguard.evidence.checkpoint.saved import AdapterStops, Reloaded, SavedForm, SaveFailure, WriteFailure
 from tokguard.evidence.handlers.fault import HandlerFault
 from tokguard.evidence.model.facts import EmbeddingSize, ModelFacts, RowsAndEmbedding
+from tokguard.evidence.model.helpers import HelperFacts
 from tokguard.evidence.model.untrained import FrozenLayer
+from tokguard.evidence.rewards.generation import Generation, RewardFailure
 from tokguard.evidence.rows.data_file import DataFile
+from tokguard.evidence.rows.images import Images
 from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.sequences.collation import CollatorFailure
 from tokguard.evidence.sequences.dropped_rows import DroppedRows
+from tokguard.evidence.sequences.image_tokens import ImageTokens
 from tokguard.evidence.sequences.overlap import Overlap
+from tokguard.evidence.sequences.preferences import Preferences
+from tokguard.evidence.sequences.prompts import Prompts
 from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.evidence.sequences.served import Served
 from tokguard.evidence.tokenizer.flags import Flags, FlagsInRows, SpoiledFlags
@@ -35,6 +41,9 @@ MODEL = (ModelFacts,)
 """Of the training set alone. `of_the_model` builds them."""
 SAVE = (Reloaded, SavedForm)
 FOLDER = (BaseComparison, Embeddings, StopIds)
+REWARDS = (Generation, RewardFailure)
+OF_SOME_TASKS = (Preferences, Prompts, Images, ImageTokens, HelperFacts, *REWARDS)
+"""Only a run that has pairs, prompts, images, a second model or rewards is judged on these."""
 EVENTS = (
     *(Unchecked, FlagsInRows, SpoiledFlags, DataFile, DroppedRows, CollatorFailure, Overlap),
     *(PromptEnding, Damage, Resave, AdapterStops, SaveFailure, WriteFailure, Unwritten),
@@ -42,12 +51,21 @@ EVENTS = (
 """These are judged where they arise, and no stage lists their rules as skipped."""
 
 DATA = (*RAW_ROWS, *LOSS, *MODEL)
-ALL = (*TOKENIZER, *HANDLERS, *DATA, *SAVE, *FOLDER, *EVENTS)
+ALL = (*TOKENIZER, *HANDLERS, *DATA, *OF_SOME_TASKS, *SAVE, *FOLDER, *EVENTS)
 
 
 def at_the_loss(scan: SequenceScan, embedding: EmbeddingSize) -> list[object]:
-    return [scan, Served(scan), RowsAndEmbedding(scan, embedding)]
+    evidence: list[object] = [
+        fact for side in scan.sides for fact in (side, Served(side), RowsAndEmbedding(side, embedding))
+    ]
+    if scan.side and scan.side.name in ("chosen", "answer"):
+        evidence.append(Preferences(scan))
+    if scan.side and scan.side.name == "prompt":
+        evidence.append(Prompts(scan))
+    elif "image" in scan.preparation.demands.placeholders:
+        evidence.append(ImageTokens(scan))
+    return evidence
 
 
 def of_the_model(scan: SequenceScan, embedding: EmbeddingSize, frozen: Sequence[FrozenLayer] | str) -> list[object]:
-    return [ModelFacts(scan, embedding, frozen)]
+    return [ModelFacts(side, embedding, frozen) for side in scan.sides]

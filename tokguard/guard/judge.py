@@ -32,16 +32,28 @@ class Judge:
 
         A share of fewer than `enough` rows proves nothing, since more of them are to come.
         """
-        report, by_kind = Report(), {type(item): item for item in evidence}
-        found: list[tuple[Problem, Finding]] = []
-        for check in _checks_on(*by_kind):
+        report, unfit, ran = Report(), dict[str, str](), set[str]()
+        problems: list[tuple[str, Problem]] = []
+        for check in _checks_on(*map(type, evidence)):
             if check.rule in self.config.ignore:
                 report.skipped.append(Skipped(check.rule, "ignored in the configuration"))
                 continue
-            with shielded(report, check.rule):
-                for problem in check.run(by_kind[check.evidence]):
-                    if weighed := _weighed(check.rule, problem, enough):
-                        found.append((weighed, self._finding(check.rule, weighed, where)))
+            earlier = len(problems)
+            for item in (item for item in evidence if type(item) is check.evidence):
+                if reason := getattr(item, "unfit", {}).get(check.rule):
+                    unfit[check.rule] = reason
+                    continue
+                ran.add(check.rule)
+                on_other_sides = range(earlier, len(problems))
+                with shielded(report, check.rule):
+                    for problem in check.run(item):
+                        _add(problems, check.rule, problem, on_other_sides)
+        report.skipped += [Skipped(name, reason) for name, reason in unfit.items() if name not in ran]
+        found: list[tuple[Problem, Finding]] = []
+        for name, problem in problems:
+            with shielded(report, name):
+                if weighed := _weighed(name, problem, enough):
+                    found.append((weighed, self._finding(name, weighed, where)))
         return merged([report, Report(self._causes(found))])
 
     @property
@@ -84,7 +96,8 @@ class Judge:
     def _finding(self, name: str, problem: Problem, where: str | None) -> Finding:
         rows = RowSet(NO_ROWS, None) if problem.rows is None else problem.rows
         share = rows.count / rows.total if rows.count and rows.total and not problem.crashes else 1.0
-        severity = max(RULES[name].scale.severity(share), problem.at_most, key=lambda level: level.rank)
+        scale = Scale.ERROR if problem.proves_an_error else RULES[name].scale
+        severity = max(scale.severity(share), problem.at_most, key=lambda level: level.rank)
         finding = Finding(
             name,
             Severity(self.config.severity.get(name, severity)),
@@ -145,6 +158,17 @@ def our_failure(error: str) -> str:
 
 def _checks_on(*evidence: type) -> list[Check]:
     return [check for rule in RULES.values() for check in rule.checks if check.evidence in evidence]
+
+
+def _add(problems: list[tuple[str, Problem]], name: str, new: Problem, on_other_sides: range) -> None:
+    """A fault of both sides of a pair is one problem."""
+    for at in on_other_sides:
+        known = problems[at][1]
+        if (known.message, known.cause) == (new.message, new.cause):
+            if known.rows is not None and new.rows is not None:
+                problems[at] = name, replace(known, rows=known.rows.joined(new.rows))
+            return
+    problems.append((name, new))
 
 
 def _explains(cause: Problem, symptom: Problem, rule: str) -> bool:

@@ -30,6 +30,7 @@ def split_of(name: str | None, loader: Any, args: Any, task: Task, host: Host) -
     own_batches = any(isinstance(each, list | tuple) or is_own(type(each)) for each in loaders.samplers_of(inner))
     (dataset, _), collator = loaders.dataset_of(inner), Collator(untapped(inner.collate_fn), own_batches=own_batches)
     if (rows := split.read_ahead(dataset)) is not None:
+        split.rows = rows if task.raw_in_loader else None
         preparation = task.preparation(rows, args, collator, name is None)
         split.prepared(host.prepared(preparation) if host.prepared else preparation)
     split.collated_by(collator)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokguard.evidence import Unavailable, stages
 from tokguard.evidence.rows.formatting import Formatting
+from tokguard.evidence.rows.images import Images, scan_images
 from tokguard.evidence.rows.inspection import Inspector
 from tokguard.evidence.rows.ranks import ALONE, Ranks
 from tokguard.evidence.rows.scan import scan_rows, without_an_assistant
@@ -18,7 +19,7 @@ from tokguard.guard.judge import Judge, rules_on, shielded
 from tokguard.guard.splits import Split
 from tokguard.report import Report, merged
 from tokguard.tasks.task import Task
-from tokguard.upstream import sft
+from tokguard.upstream import sft, vision
 
 _FORMATTED_SAMPLE = 8
 
@@ -41,7 +42,7 @@ class RawSetting:
 def judge_raw(split: Split, rows: Rows, setting: RawSetting, ranks: Ranks = ALONE, *, enough: int = 0) -> Report:
     """Collective. Leaves the scan in `split.raw`."""
     report, inspector = Report(), None
-    formatter = None if sft.skips_preparation(setting.args) else setting.formatter
+    formatter = None if sft.skips_preparation(setting.args) or setting.task.raw_in_loader else setting.formatter
     with shielded(report, *rules_on(*stages.RAW_ROWS)):
         inspector = _inspector(rows, setting, formatted=formatter is not None)
     if inspector is None:
@@ -50,8 +51,8 @@ def judge_raw(split: Split, rows: Rows, setting: RawSetting, ranks: Ranks = ALON
     with shielded(report, *rules_on(*stages.RAW_ROWS)):
         split.raw = raw = scan_rows(rows, inspector, formatter, ranks)
         coverage = [] if raw.columns.kind == "images" else [split.described(rows.coverage())]
-        report = merged([Report(checked=coverage), setting.judge(raw, where=split.name, enough=enough)])
-    return merged([_judge_formatter(split, rows, setting), report])
+        report = merged([Report(checked=coverage), setting.judge(*raw.sides, where=split.name, enough=enough)])
+    return merged([_judge_formatter(split, rows, setting), _judge_images(split, setting, ranks), report])
 
 
 def judge_formatted(split: Split, setting: RawSetting, whole: Rows) -> Report:
@@ -78,7 +79,8 @@ def behind_crash(split: Split, setting: RawSetting, crash: BaseException) -> tup
             if getattr(setting.args, "assistant_only_loss", False):
                 report = setting.judge(without_an_assistant(raw), where=split.name)
             if report.ok:
-                report = setting.judge(scan_rows(raw.rows, raw.inspector, render_every_row=True), where=split.name)
+                rendered = scan_rows(raw.rows, raw.inspector, render_every_row=True)
+                report = setting.judge(*rendered.sides, where=split.name)
     return report, None
 
 
@@ -87,10 +89,25 @@ def _inspector(rows: Rows, setting: RawSetting, *, formatted: bool) -> Inspector
     if task.columns is None:
         raise Unavailable(f"this is {task.name}")
     # Without preparation, rows that are not tokens mean whatever the user's collator makes of them.
-    if sft.skips_preparation(setting.args) and rows.total and "input_ids" not in rows.columns:
+    unprepared = sft.skips_preparation(setting.args) and not task.raw_in_loader
+    if unprepared and rows.total and "input_ids" not in rows.columns:
         raise Unavailable("skip_prepare_dataset leaves the rows to the collator")
     columns = task.columns(rows, setting.args, formatted, template is None or template.exists)
     return Inspector(columns, template, nulls_stay=not sft.drops_nulls(stored=isinstance(rows, StoredRows)))
+
+
+def _judge_images(split: Split, setting: RawSetting, ranks: Ranks) -> Report:
+    """The first rank reads the files for all."""
+    report, raw = Report(), split.raw
+    if raw is None or ranks.rank or not (setting.template and vision.takes_images(setting.template.owner)):
+        return report
+    with shielded(report, *rules_on(Images)):
+        images = scan_images(raw.rows, raw.inspector, ranks, every_file=setting.judge.host.on_request)
+        split.raw = replace(raw, images=images)
+        report = merged(
+            [Report(checked=list(map(split.described, images.coverage))), setting.judge(images, where=split.name)]
+        )
+    return report
 
 
 def _judge_formatter(split: Split, rows: Rows, setting: RawSetting) -> Report:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +11,13 @@ from typing import Any
 from tokguard.evidence import Unchecked, stages
 from tokguard.evidence.model.demands import demands_of
 from tokguard.evidence.model.facts import EmbeddingSize, live_stop_ids
+from tokguard.evidence.model.helpers import Helper, HelperFacts
 from tokguard.evidence.model.untrained import FrozenLayer, frozen_layers
+from tokguard.evidence.rewards.generation import RewardFailure
 from tokguard.evidence.rows.first_rows import read_ahead
 from tokguard.evidence.rows.formatting import Formatting
 from tokguard.evidence.sequences.collation import Collator
+from tokguard.evidence.sequences.preferences import Preferences
 from tokguard.evidence.sequences.scan import OUT_OF_SIGHT, SequenceScan, scan_sequences
 from tokguard.evidence.tokenizer.special_ids import SpecialIds
 from tokguard.evidence.tokenizer.template import Template
@@ -51,6 +54,7 @@ class Stage:
     template_source: str | None = None
     also: Sequence[Report] = ()
     """What the host has found on the way."""
+    helpers: Sequence[Helper] = ()
 
     @property
     def train(self) -> Split | None:
@@ -159,7 +163,9 @@ class Guard:
         parts, train = [split.raw_report for split in splits], next((s for s in splits if s.name is None), None)
         if train and self._tokenizer and setting.template and not self._tokenizer_checked:
             with self.timed():
-                found, self._tokenizer_checked = before_rows(self._tokenizer, train, setting.template)
+                found, self._tokenizer_checked = before_rows(
+                    self._tokenizer, train, setting.template, causal=setting.task.causal
+                )
             parts.insert(0, found)
         self._run_report.conclude(merged(parts), crash=crash)
 
@@ -192,16 +198,19 @@ class Guard:
         """The dataset, the collator or the model has been replaced since the verdict."""
         self._seen_by_host = False
 
-    def after_loader(self, task: Task, loader: Any, args: Any, model: Any) -> None:
+    def after_loader(self, task: Task, loader: Any, args: Any, model: Any, helpers: Sequence[Helper] = ()) -> None:
         """`after_data` for the rows of the training dataloader. Each run that starts has its own."""
         split, also = Split(None), Report()
         if task.preparation and self._tokenizer:
             with shielded(also, *rules_on(SequenceScan)):
                 split = split_of(None, loader, args, task, self.judge.host)
                 also = unseen_steps(loader)
-        if task.preparation and not self.judge.host.sees_every_save:
+        if task.raw_in_loader and self._tokenizer and not self.judge.host.sees_every_save:
+            self.before_data([split], self.raw_setting(task, args, None, None))
+            also = merged([also, skip("only a guarded trainer sees its handlers", *stages.HANDLERS, *stages.REWARDS)])
+        elif task.preparation and not self.judge.host.sees_every_save:
             also = merged([also, skip(OUT_OF_SIGHT, *stages.RAW_ROWS, *stages.HANDLERS)])
-        self.after_data(Stage([split], task, args.should_save, also=[also]), model)
+        self.after_data(Stage([split], task, args.should_save, also=[also], helpers=helpers), model)
         self.forget_rows()
 
     def after_evaluation_loader(self, loader: Any, args: Any, model: Any) -> None:
@@ -232,6 +241,24 @@ class Guard:
             self._judge_first_batches(model)
             self._run_report.past_step_1()
         self.watching.step()
+
+    def after_first_generation(
+        self, build: Callable[[SpecialIds], Sequence[object]], template_source: str | None
+    ) -> None:
+        """Collective. It comes within the first step, and before the first update."""
+        report = Report()
+        with self.timed(), shielded(report, *rules_on(*stages.REWARDS)):
+            template = Template(self._processing_class, template_source)
+            with without_trace(template.tokenizer):
+                report = self.judge(*build(SpecialIds(template)))
+            report.checked.append("the first completions")
+        self._run_report.conclude(report, before_any_update=True)
+
+    def reward_failed(self, failure: RewardFailure, crash: Exception, where: str | None) -> None:
+        """Not collective, since the other ranks may not have failed."""
+        self._run_report.note(found := self.judge(failure, where=where))
+        if not found.ok and self.judge.stops:
+            raise GuardError(found) from crash
 
     def end_epoch(self) -> None:
         if not self._waiting:
@@ -298,6 +325,8 @@ class Guard:
         with self.timed():
             rows = self._judge_rows(stage, model, template)
             parts = [rows, *stage.also]
+            if train:
+                parts += [self.judge(HelperFacts(helper, train.sequences)) for helper in stage.helpers]
             if train and not self._tokenizer_checked:
                 parts.insert(0, after_rows(tokenizer, train, template, causal=stage.task.causal))
             if train and stage.saves:
@@ -308,7 +337,7 @@ class Guard:
 
     def _judge_rows(self, stage: Stage, model: Any, template: Template) -> Report:
         if stage.task.preparation is None:
-            return replace(skip(f"this is {stage.task.name}", *stages.DATA), complete=False)
+            return replace(skip(f"this is {stage.task.name}", *stages.DATA, Preferences), complete=False)
         report, setting, ranks, train = Report(), None, current_ranks(), stage.train
         frozen = self._frozen_layers(model, report) if train else ()
         with shielded(report, *rules_on(*stages.LOSS, *stages.MODEL)):

@@ -51,12 +51,14 @@ class RunReport:
         finally:
             self.seconds += time.perf_counter() - start
 
-    def conclude(self, stage: Report, *, last: bool = False, crash: BaseException | None = None) -> None:
+    def conclude(
+        self, stage: Report, *, last: bool = False, crash: BaseException | None = None, before_any_update: bool = False
+    ) -> None:
         """End a stage on all ranks at once. The `last` gives the verdict. The findings explain the `crash`."""
         ranks = current_ranks()
         parts = ranks.gather(stage)
         stage = replace(merged(parts), summary=max((part.summary for part in parts), key=len))
-        stops = not stage.ok and self._judge.stops and (not self._started or crash is not None)
+        stops = not stage.ok and self._judge.stops and (not self._started or before_any_update or crash is not None)
         self.note(stage, quietly=ranks.rank != 0)
         console = self._judge.host.console
         if console and ranks.rank == 0 and (last or (stops and self.report.checked)):

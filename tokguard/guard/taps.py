@@ -273,6 +273,6 @@ def _tokens(row: Any) -> Row:
 def _columns(batch: Any) -> dict[str, Any]:
     if not isinstance(batch, Mapping):
         return {}
-    values = {name: batch[name] for name in BATCH_COLUMNS if name in batch}
+    values = {name: batch[name] for name in (*BATCH_COLUMNS, "completion_mask") if name in batch}
     # A mask of four dimensions is large, and says nothing that we read.
     return {name: plain(value) for name, value in values.items() if getattr(value, "ndim", 2) <= 3}

@@ -12,7 +12,7 @@ from tokguard.isolation.traces import without_trace
 from tokguard.report import Report, merged
 
 
-def before_rows(tokenizer: TokenizerGuard, train: Split, template: Template) -> tuple[Report, bool]:
+def before_rows(tokenizer: TokenizerGuard, train: Split, template: Template, *, causal: bool) -> tuple[Report, bool]:
     """The findings, and whether nothing is left for `after_rows`."""
     raw = train.raw
     if train.rows is None:  # What a watched stream holds is not known yet.
@@ -22,13 +22,14 @@ def before_rows(tokenizer: TokenizerGuard, train: Split, template: Template) -> 
     flags, rendered = tokenizer.repair_flags(), raw.columns.kind == "conversation"
     with shielded(flags, "token-split"), without_trace(template.tokenizer):
         rendered = rendered or bool(template.terminator and raw.mentions(template.terminator.text))
-    return merged([flags, tokenizer.check(causal=True, template=template if rendered else None)]), True
+    return merged([flags, tokenizer.check(causal=causal, template=template if rendered else None)]), True
 
 
 def after_rows(tokenizer: TokenizerGuard, train: Split, template: Template, *, causal: bool) -> Report:
     scan, report, rendered = train.sequences, Report(), False
+    sides = scan.sides if scan else []
     with shielded(report, *rules_on(Flags, SpecialTokens)):
-        flags = tokenizer.judge_flags_after_data(lambda: (ids for _, ids in scan.each()) if scan else (), template)
+        flags = tokenizer.judge_flags_after_data(lambda: (ids for side in sides for _, ids in side.each()), template)
         with shielded(report, "token-split"), without_trace(template.tokenizer):
             rendered = bool(scan and template.terminator and scan.spell(template.terminator.text))
         return merged([flags, tokenizer.check(causal=causal, template=template if rendered else None), report])

@@ -27,7 +27,7 @@ from tokguard.guard.taps import Broken, Collating, CollatorTap, Dropped, Formatt
 from tokguard.isolation.mailbox import Mailbox
 from tokguard.report import Report, merged
 from tokguard.tasks.task import Task
-from tokguard.upstream import loaders, sft, storage
+from tokguard.upstream import families, loaders, sft, storage
 
 LOT = 1000
 
@@ -76,6 +76,7 @@ class Watch:
         self._collator = Collator(untapped(loader.collate_fn), watched_because=split.collator_state)
         self._stream, self._one_of_several = storage.is_stream(dataset), shares or current_ranks().size > 1
         as_given = not sft.is_sft(args) or sft.skips_preparation(args)
+        as_given = as_given and families.family_of(type(args)) in (None, "sft")
         self._counts_rows = self._stream and self._raw_setting is None and as_given and not shares
         known = split.preparation
         self._places = known.collation.places if known and not known.packed else None

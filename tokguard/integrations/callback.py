@@ -16,7 +16,7 @@ from tokguard.guard.taps import untapped
 from tokguard.guard.verification import SAVE_RULES
 from tokguard.host import Host
 from tokguard.report import Report, level_of
-from tokguard.tasks import task_of
+from tokguard.tasks import helpers_of, task_of
 from tokguard.upstream import loaders, sft, storage, trackers
 
 _ALONE = Host(sees_every_save=False)
@@ -61,7 +61,9 @@ class TokGuardCallback(TrainerCallback):
         with guard.hook():
             if guard.needs_loader:
                 self._adopt(run.get("processing_class"), loader)
-                guard.after_loader(task_of(model, args), loader, args, model)
+                trainer = trackers.trainer_calling(state)
+                helpers = helpers_of(trainer) if trainer else ()
+                guard.after_loader(task_of(model, args, trainer), loader, args, model, helpers)
         self.__dict__.pop("on_step_begin", None)
         with guard.hook():
             # A step on rows that were checked ahead calls nothing of ours before it.

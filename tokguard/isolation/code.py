@@ -73,7 +73,7 @@ class Bytecode:
 @functools.lru_cache(maxsize=256)
 def read_bytecode(code: types.CodeType) -> Bytecode:
     found = Bytecode()
-    for part in _with_inner(code):
+    for part in with_inner(code):
         found.names.update(part.co_names)
         for constant in part.co_consts:
             items = constant if isinstance(constant, tuple | frozenset) else [constant]
@@ -131,8 +131,8 @@ def closure_of(function: types.FunctionType) -> Iterator[tuple[str, object]]:
             continue
 
 
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _with_inner(constant)
+            yield from with_inner(constant)

@@ -11,26 +11,30 @@ from typing import Any
 from tokguard.config import GuardConfig, as_config
 from tokguard.evidence import stages
 from tokguard.evidence.folder.files import Unreadable
+from tokguard.evidence.model.helpers import Helper
 from tokguard.guard.judge import skip
 from tokguard.guard.splits import EVALUATION, evaluation_set
-from tokguard.preflight.plan import CannotRun, Input, Plan
+from tokguard.preflight.plan import CannotRun, Input, Plan, TaskName
 from tokguard.preflight.run import Preflight, opened
 from tokguard.preflight.trl_config import SETTINGS
 from tokguard.report import Report
-from tokguard.upstream import sft
+from tokguard.upstream import families, online
 
 Config = GuardConfig | Mapping[str, Any] | None
 
 
 def check_data(model: Any, dataset: Any, args: Any = None, *, config: Config = None, **kwargs: Any) -> Report:
-    """Every fault that a guarded SFTTrainer would find in these rows, in one round and without loading weights.
+    """Every fault that a guarded trainer would find in these rows, in one round and without loading weights.
 
     `model` is a folder, a Hub name or a loaded model. `dataset` is a Dataset, a list of rows, a DataFrame or a path.
-    `args` is the SFTConfig. `kwargs` are the trainer's `processing_class`, `formatting_func`, `data_collator`,
-    `eval_dataset` and `peft_config`, and the `encoding` of a file. It raises no `GuardError`.
+    `args` is the trainer's config, whose class chooses the task. Without one, the columns do. `kwargs` are the
+    trainer's own, such as `processing_class`, `formatting_func` and `eval_dataset`, and the `encoding` of a file.
+    It raises no `GuardError`.
     """
-    if sft.is_other_trl_trainer(args):
-        return replace(skip(f"{type(args).__name__} is for another task than SFT", *stages.DATA), complete=False)
+    if families.is_another(type(args)):
+        return replace(
+            skip(f"the guard has no rules for the rows of {type(args).__name__}", *stages.DATA), complete=False
+        )
     with preflight_of(plan_of(model, dataset, args, **kwargs), config) as preflight:
         return preflight.check().report
 
@@ -54,6 +58,9 @@ def plan_of(
     data_collator: Any = None,
     eval_dataset: Any = None,
     peft_config: Any = None,
+    ref_model: Any = None,
+    reward_funcs: Any = None,
+    reward_processing_classes: Any = None,
     encoding: str | None = None,
 ) -> Plan:
     named = isinstance(model, str | os.PathLike)
@@ -62,7 +69,7 @@ def plan_of(
     if not named and processing_class is None and not model.config.name_or_path:
         raise TypeError("the model was not loaded from files; pass its tokenizer as processing_class")
     if args is not None and not hasattr(args, "output_dir"):
-        raise TypeError(f"args is a {type(args).__name__}; pass the SFTConfig")
+        raise TypeError(f"args is a {type(args).__name__}; pass the trainer's config, such as an SFTConfig")
     loading = getattr(args, "model_init_kwargs", None) or {}
     several = eval_dataset if isinstance(eval_dataset, Mapping) else {}
     return Plan(
@@ -74,6 +81,9 @@ def plan_of(
         evaluation=[] if eval_dataset is None or eval_dataset is several else [_input(EVALUATION, eval_dataset)],
         named_evaluations={key: _input(evaluation_set(key), rows) for key, rows in several.items()},
         settings=_settings(args),
+        tasks=_tasks(args),
+        task_from=type(args).__name__,
+        helpers=_helpers(ref_model, reward_funcs, reward_processing_classes),
         lora=peft_config is not None,
         formatter=formatting_func,
         tokenizer=processing_class,
@@ -86,6 +96,19 @@ def _input(name: str, rows: Any) -> Input:
     if rows is None:
         raise TypeError(f"{name} is None; pass a Dataset, a list of rows, a DataFrame or a path")
     return Input([os.fspath(rows)]) if isinstance(rows, str | os.PathLike) else Input([name], held=rows)
+
+
+def _tasks(args: Any) -> list[TaskName]:
+    if family := families.family_of(type(args)):
+        return [family]
+    return ["seq2seq"] if hasattr(args, "predict_with_generate") else []
+
+
+def _helpers(reference: Any, rewards: Any, tokenizers: Any) -> list[Helper]:
+    """A reward model without a tokenizer gets its own from TRL."""
+    pairs = zip(*(each if isinstance(each, list) else [each] for each in (rewards, tokenizers)), strict=False)
+    found = [Helper("reward", model, given) for model, given in pairs if online.is_model(model) and given is not None]
+    return [*found, *([Helper("reference", reference, None)] if online.is_model(reference) else [])]
 
 
 def _settings(args: Any) -> dict[str, Any]:

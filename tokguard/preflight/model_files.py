@@ -11,10 +11,13 @@ from tokguard.evidence.checkpoint.comparison import BaseComparison
 from tokguard.evidence.checkpoint.damage import Damage
 from tokguard.evidence.checkpoint.folder import Checkpoint
 from tokguard.evidence.folder.files import MODEL, Files
+from tokguard.evidence.folder.origin import locate
 from tokguard.guard.checkpoint import code_not_run, open_base
 from tokguard.guard.judge import Judge, skip
-from tokguard.preflight.plan import Plan
+from tokguard.preflight.plan import CannotRun, Plan
 from tokguard.report import Report, merged
+from tokguard.text import clipped
+from tokguard.upstream import vision
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,23 @@ def open_model(plan: Plan, folder: Path | None, judge: Judge, scratch: Path) -> 
         return ModelFiles(_described(plan, scratch), plan.tokenizer, Report())
     found = _in_folder(plan, folder, judge)
     return found if plan.loaded_model is None else replace(found, checkpoint=_described(plan, scratch))
+
+
+def with_processor(files: ModelFiles, plan: Plan) -> ModelFiles:
+    """For rows with images."""
+    if files.tokenizer is None or vision.takes_images(files.tokenizer):
+        return files
+    cure = "name a model that reads images; to train on the text alone, remove or rename that column"
+    if plan.tokenizer is not None:
+        raise CannotRun(f"the rows hold images, so processing_class must be the processor; or {cure}")
+    try:
+        processor = vision.load_processor(locate(plan.model, plan.revision), trust_remote_code=plan.trust_remote_code)
+    except Exception as error:  # Each processor has its own needs.
+        said = clipped(" ".join(str(error).split()), 200)
+        raise CannotRun(f"the rows hold images, and the processor of {plan.model} does not load: {said}") from error
+    if not vision.takes_images(processor):
+        raise CannotRun(f"the rows hold images, and {plan.model} has no processor for them; {cure}")
+    return replace(files, tokenizer=processor)
 
 
 def _in_folder(plan: Plan, folder: Path, judge: Judge) -> ModelFiles:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from tokguard.evidence.model.helpers import Helper
 from tokguard.report import Finding
 from tokguard.rules.fixes import Fix
+from tokguard.upstream.families import Family
+
+TaskName = Family | Literal["seq2seq"]
 
 
 class CannotRun(ValueError):
@@ -41,7 +45,13 @@ class Plan:
     evaluation: Sequence[Input] = ()
     named_evaluations: Mapping[str, Input] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Arguments of SFTConfig."""
+    """Arguments of the task's config."""
+    tasks: Sequence[TaskName] = ()
+    """Those that it may be. Among several, or where none is named, the columns decide."""
+    task_from: str = ""
+    """What has named them."""
+    helpers: Sequence[Helper] = ()
+    """The user's loaded reference and reward models. Without a tokenizer, each is given the run's."""
     lora: bool = False
     columns: Mapping[str, str] = field(default_factory=dict)
     """The user's name for `text`, `messages`, `prompt` or `completion`."""

@@ -83,6 +83,8 @@ class PlannedRows:
         elif chosen.keys() & {"prompt", "completion"}:
             chosen = {role: role for role in ("prompt", "completion") if role in columns} | chosen
         preferred = {*TELLING_COLUMNS, "input_ids", *([] if "messages" in named else ["text"])}
+        if chosen.keys() == {"prompt"}:
+            preferred -= {"chosen", "rejected"}
         rivals = [name for name in columns if name in preferred and name not in chosen.values()]
         if rivals and keeps_rivals:
             self.set_aside(rivals)

@@ -12,17 +12,20 @@ from typing import Any
 
 from tokguard.config import GuardConfig
 from tokguard.evidence import stages
+from tokguard.evidence.folder.files import MODEL
 from tokguard.evidence.folder.origin import locate
+from tokguard.evidence.rows.table import image_column
 from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.guard.judge import Judge, skip
 from tokguard.guard.ranks import alone
 from tokguard.guard.splits import EVALUATION, evaluation_set
 from tokguard.isolation.traces import without_trace
 from tokguard.preflight.formatter import imported
-from tokguard.preflight.model_files import open_model
+from tokguard.preflight.model_files import open_model, with_processor
 from tokguard.preflight.plan import CannotRun, Input, Plan
 from tokguard.preflight.rows import PlannedRows
 from tokguard.preflight.selection import Selection, Splits, added_up, rows_of
+from tokguard.preflight.task import choose
 from tokguard.preflight.template import template_path
 from tokguard.report import Finding, GuardError, Report, merged, problems
 from tokguard.rules import fixes
@@ -69,12 +72,14 @@ class Preflight:
             for where, entries in inputs.items()
             if entries
         }
-        train = self.splits[None]
-        if {"image", "images"} & {*train.dataset.column_names}:
-            raise CannotRun(f"{train.rows.name}: rows with images are not checked here; use GuardedSFTTrainer")
-        self.settings = dict(plan.settings)
+        train, self.settings = self.splits[None].dataset, dict(plan.settings)
         with undisturbed():
             self.model = open_model(plan, folder, Judge(config), scratch)
+            if image_column(train.column_names):
+                self.model = with_processor(self.model, plan)
+            self.choice = choose(
+                plan, train, self.model.checkpoint.files.json(MODEL) if self.model.tokenizer is not None else {}
+            )
             if self.model.tokenizer is not None and (template := self.settings.get("chat_template_path")):
                 self.settings["chat_template_path"] = template_path(template)
 
@@ -94,10 +99,12 @@ class Preflight:
             from tokguard.preflight import trainer
 
             with as_a_lone_process(), alone(), without_trace(self.plan.tokenizer):
-                args = trainer.arguments(self.settings, self.scratch)
+                if unknown := trainer.unknown(self.choice):
+                    return Rehearsal(merged([self.model.report, unknown]), splits[None])
+                args = trainer.arguments(self.choice, self.settings, self.scratch)
                 left, findings = splits, list[Finding]()
                 while True:
-                    attempt = trainer.attempt(self.plan, self.model, args, left, self.config)
+                    attempt = trainer.attempt(self.plan, self.choice.task, self.model, args, left, self.config)
                     findings = added_up([*findings, *attempt.report.findings])
                     if not attempt.crash or (fewer := _without_crashing_rows(left, findings)) is None:
                         break
@@ -114,7 +121,8 @@ class Preflight:
     def _remarks(self, splits: Splits) -> Report:
         unread = [len(split.rows.dataset) for split in splits.values() if split.rows.partial]
         lines = [f"partial: rows after the first {self.plan.limit or count:,} were not read" for count in unread]
-        return Report(summary=[*lines, *self.plan.remarks])
+        task = f"checked for {self.choice.name}, going by {self.choice.why}"
+        return Report(summary=[task, *lines, *self.plan.remarks])
 
 
 def _without_crashing_rows(splits: Splits, findings: list[Finding]) -> Splits | None:
@@ -146,6 +154,8 @@ def _stopped(report: Report, crash: BaseException) -> Report:
 
 def _preparation(plan: Plan, args: Any) -> str:
     others = [f"{key}={value}" for key, value in plan.settings.items() if key != "max_length"]
+    if not hasattr(args, "max_length"):
+        return f"read by {sft_script.version()}" + (f" with {', '.join(others)}" if others else "")
     length = f"max_length={args.max_length}" + ("" if "max_length" in plan.settings else " (its default)")
     return f"prepared by {sft_script.version()} with {', '.join([length, *others])}"
 

@@ -1,4 +1,4 @@
-"""The YAML file of `trl sft --config`."""
+"""The YAML file of `trl sft --config`, and of its siblings."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import Any
 import yaml
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
-from tokguard.preflight.plan import CannotRun, Input, Plan
+from tokguard.preflight.plan import CannotRun, Input, Plan, TaskName
 from tokguard.preflight.text_file import read_text
 from tokguard.upstream import sft_script
+from tokguard.upstream.families import NAMES, Family
 
 _Names = str | list[str]
 _SWITCH, _TEXT, _COUNT = (bool, "true or false"), (str, "text"), (PositiveInt, "a whole number above 0")
@@ -24,9 +25,9 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("chat_template_path", "eos_token", "pad_token"), _TEXT),
     "per_device_train_batch_size": _COUNT,
     "seed": (int, "a whole number"),
-    "dataset_kwargs": (dict[str, Any], "a mapping"),
+    **dict.fromkeys(("dataset_kwargs", "chat_template_kwargs"), (dict[str, Any], "a mapping")),
 }
-"""The arguments of SFTConfig that change what reaches the loss."""
+"""The arguments of TRL's configs that change what reaches the loss."""
 SETTINGS = tuple(_SETTINGS)
 _KINDS = _SETTINGS | {
     **dict.fromkeys(("model_name_or_path", "model_revision", "dataset_name", "dataset_config"), _TEXT),
@@ -44,10 +45,12 @@ _DATASET_KINDS: dict[str, tuple[Any, str]] = {
 _FILE_LOADERS = ("json", "csv", "parquet")
 
 
-def read_recipe(name: str) -> Plan:
+def read_recipe(name: str, task: TaskName | None = None) -> Plan:
+    """The file does not say which command it is for. Unless the `task` is named, its keys narrow that down."""
     written = _parsed(name)
     given = _checked(name, written, _KINDS)
-    remarks = _unknown_keys(name, written)
+    tasks = _knowing_most(written) if task is None or task == "seq2seq" else [task]
+    remarks = _unknown_keys(name, written, set().union(*map(sft_script.known_keys, tasks)))
     settings = {key: value for key, value in given.items() if key in _SETTINGS}
     if "max_length" in written:
         settings.setdefault("max_length", None)
@@ -63,7 +66,9 @@ def read_recipe(name: str) -> Plan:
             evaluation = [Input([source], given.get("dataset_test_split", "test"), options)]
     model, revision = given.get("model_name_or_path", ""), given.get("model_revision")
     lora = given.get("use_peft", False)
-    return Plan(model, revision, train, evaluation, settings=settings, lora=lora, remarks=remarks)
+    return Plan(
+        model, revision, train, evaluation, settings=settings, tasks=tasks, task_from=name, lora=lora, remarks=remarks
+    )
 
 
 def _parsed(name: str) -> dict[str, Any]:
@@ -93,9 +98,13 @@ def _checked(name: str, written: Mapping[str, Any], kinds: Mapping[str, tuple[An
     return values
 
 
-def _unknown_keys(name: str, written: Mapping[str, Any]) -> list[str]:
+def _knowing_most(written: Mapping[str, Any]) -> list[Family]:
+    counts = {family: len(written.keys() & sft_script.known_keys(family)) for family in NAMES}
+    return [family for family, count in counts.items() if count == max(counts.values())]
+
+
+def _unknown_keys(name: str, written: Mapping[str, Any], known: set[str]) -> list[str]:
     """`trl sft` hands unknown keys to its launcher, so only a near miss of one that matters is refused."""
-    known = sft_script.known_keys()
     unknown = [key for key in written if key not in known]
     for key in unknown:
         nearest = difflib.get_close_matches(key.strip().lower(), known, n=1, cutoff=0.8)

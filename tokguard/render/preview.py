@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
-from itertools import groupby
+from itertools import groupby, takewhile
 from numbers import Integral
 
 from rich.cells import cell_len
@@ -27,7 +28,7 @@ STYLE = """
 .tokguard-preview .masked { background: rgba(128, 128, 128, .14); opacity: .75; }
 .tokguard-preview .special { font-weight: 700; outline: 1px solid #a371f7; }
 """
-PROMPT_END = "▶"
+PROMPT_END, PARTING = "▶", "◆"
 _EDGE = 150
 """A longer run of trained or of masked tokens is shown by this many at each end."""
 
@@ -38,16 +39,21 @@ class PreviewRow:
     tokens: Sequence[Token]
     prompt_ends: Collection[int] = ()
     """The places up to which a server would send the row."""
+    parts_at: int | None = None
+    """How many tokens it shares with the other side of its pair."""
 
     def runs(self) -> Iterator[tuple[bool, list[Token | str]]]:
         """Stretches of trained and of masked tokens. A string is a mark, or stands for tokens that are left out."""
         for trained, group in groupby(enumerate(self.tokens, 1), key=lambda entry: entry[1].trained):
-            parts: list[list[Token]] = [[]]
+            shown: list[Token | str] = []
+            part: list[Token] = []
             for end, token in group:
-                parts[-1].append(token)
+                if end - 1 == self.parts_at:
+                    shown, part = [*shown, *_abridged(part), PARTING], []
+                part.append(token)
                 if end in self.prompt_ends:
-                    parts.append([])
-            yield trained, [shown for part in parts for shown in (PROMPT_END, *_abridged(part))][1:]
+                    shown, part = [*shown, *_abridged(part), PROMPT_END], []
+            yield trained, [*shown, *_abridged(part)]
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +69,7 @@ class Preview:
 
     def html(self) -> str:
         parts = [f'<div class="tokguard-preview"><div>{_span("trained", "trained")}{_span("masked", "masked")}']
-        parts.append(f"{_span('special', 'masked special')} {escape(LEGEND.removeprefix('[special]'))}</div>")
+        parts.append(f"{_span('special', 'masked special')} {escape(self._legend.removeprefix('[special]'))}</div>")
         for row in self.rows:
             parts.append(f"<h3>{escape(row.title)}</h3><div>")
             for trained, run in row.runs():
@@ -79,6 +85,10 @@ class Preview:
                         parts.append("<br>")
             parts.append("</div>")
         return "".join([*parts, "</div>"])
+
+    @property
+    def _legend(self) -> str:
+        return LEGEND + (f"   {PARTING} the sides part" if any(row.parts_at is not None for row in self.rows) else "")
 
     def _repr_html_(self) -> str:
         return f"<style>{STYLE}</style>{self.html()}"
@@ -105,7 +115,7 @@ class Preview:
                         line = start.copy()
                     line.append(" ").append(word, style="bold magenta" if special else "")
                 lines.append(line)
-        return Text("\n").join([*lines, Text(LEGEND, style="dim")])
+        return Text("\n").join([*lines, Text(self._legend, style="dim")])
 
 
 def preview_rows(
@@ -124,20 +134,39 @@ def preview_rows(
             raise IndexError(f"there is no {noun} {position} among the {total:,} that were checked")
         name = printable(named(position)) if named and not sequences.preparation.packed else f"{noun} {position}"
         if position in sequences.preparation.dropped:
-            shown.append(PreviewRow(f"{name} is dropped, since nothing in it is trained on", ()))
-            continue
-        if not (collated := collation.run([position])):
-            shown.append(PreviewRow(f"{name} makes the collator fail", ()))
-            continue
-        ids, labels = collated[0].visible()
-        tokens = read_tokens(sequences.special_ids, ids, labels)
-        tokens[:1] = [token._replace(trained=False) for token in tokens[:1]]  # Nothing predicts the first token.
-        title = f"{name}: {len(tokens):,} tokens, {sum(token.trained for token in tokens):,} trained"
-        cut = not sequences.preparation.packed and position in sequences.truncated
-        shown.append(
-            PreviewRow(f"{title}, truncated" if cut else title, tokens, set(sequences.reader.prompt_ends(ids)))
-        )
+            cause = (
+                "it is longer than max_length" if sequences.preparation.drops_long else "nothing in it is trained on"
+            )
+            shown.append(PreviewRow(f"{name} is dropped, since {cause}", ()))
+        else:
+            shown += _with_their_parting([_of_a_side(side, position, name) for side in sequences.sides], sequences)
     return Preview(shown)
+
+
+def _of_a_side(sequences: SequenceScan, position: int, name: str) -> PreviewRow:
+    if not (collated := sequences.collation.run([position])):
+        return PreviewRow(f"{name} makes the collator fail", ())
+    whole, labels = collated[0].visible()
+    ids, labels = map(sequences.preparation.cut_later.applied_to, (whole, labels))
+    tokens = read_tokens(sequences.special_ids, ids, labels)
+    tokens[:1] = [token._replace(trained=False) for token in tokens[:1]]  # Nothing predicts the first token.
+    if side := sequences.side and sequences.side.name:
+        label = side == "answer" and sequences.collation.rows.row(position, ["label"])["label"]
+        name += f", {side}" if side != "answer" else ", desirable" if label else ", undesirable"
+    title = f"{name}: {len(tokens):,} tokens"
+    title += f", {sum(token.trained for token in tokens):,} trained" if sequences.teaches else ""
+    cut = len(ids) < len(whole) or (not sequences.preparation.packed and position in sequences.truncated)
+    return PreviewRow(f"{title}, truncated" if cut else title, tokens, set(sequences.reader.prompt_ends(ids)))
+
+
+def _with_their_parting(sides: list[PreviewRow], sequences: SequenceScan) -> list[PreviewRow]:
+    if sequences.side is None or sequences.side.name != "chosen":
+        return sides[::-1]  # A source comes before its target.
+    chosen, rejected = ([token.id for token in side.tokens] for side in sides)
+    if chosen == rejected:
+        return [sides[0], replace(sides[1], title=f"{sides[1].title}, the same as chosen")]
+    shared = sum(1 for _ in takewhile(bool, map(operator.eq, chosen, rejected)))
+    return [replace(side, parts_at=shared) for side in sides]
 
 
 def _abridged(run: list[Token]) -> list[Token | str]:

@@ -56,6 +56,8 @@ class Problem:
     """Cleaning drops the rows that are to blame, and refuses a fault of the set-up."""
     explains: Collection[str] = ()
     """Rules whose problems in the same rows are only its symptoms. It then stands for them, and is as severe."""
+    proves_an_error: bool = False
+    """Its own severity stands, although the rule is a warning elsewhere."""
     few_rows_prove: bool | None = None
     """Whether it stands on the first few rows of a run. By default it does, unless the rule goes by a share of rows."""
 

@@ -63,6 +63,7 @@ NAME_TEXT_COLUMN = Fix(
 NAME_ANSWERS = Fix("name-answers", 'name the answers with dataset.rename_column(..., "completion"), or remove `prompt`')
 REMOVE_PROMPT = Fix("remove-prompt", 'remove it with dataset.remove_columns("prompt"), so that `messages` is used')
 RENAME_TO_MESSAGES = Fix("rename-to-messages", 'rename it: dataset.rename_column("{column}", "messages")')
+RENAME_TO_PROMPT = Fix("rename-to-prompt", 'rename it: dataset.rename_column("{column}", "prompt")')
 SET_TEMPLATE = Fix("set-template", "set tokenizer.chat_template, or start from the model's instruct version")
 CLEAN = Fix("clean", "tokguard.clean_data(model, dataset, args)")
 _AROUND_CLEAN = Fix("around-clean", "{words}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tokguard.evidence.rows.row_set import RowSet
+from tokguard.evidence.rows.row_set import NO_ROWS, RowSet
 from tokguard.evidence.sequences.collation import CollatorFailure
 from tokguard.evidence.sequences.dropped_rows import DroppedRows
 from tokguard.evidence.sequences.endings import ends_in_masked_stop, without_stop
@@ -128,7 +128,8 @@ def mask_ignored(sequences: SequenceScan) -> Iterator[Problem]:
 def padding_trained(sequences: SequenceScan) -> Iterator[Problem]:
     """Padding tokens are targets.
 
-    The loss looks excellent, because padding is easy to predict, and the model learns to emit it.
+    The loss looks excellent, because padding is easy to predict, and the model learns to emit it. A seq2seq collator
+    keeps the pad ids that labels hold already. Image tokens as targets are a warning.
     """
     if rows := sequences.marked("padding-trained", "ends"):
         advice: Help = "tokenize without padding, and let the collator pad; or set the labels of the padding to -100"
@@ -141,9 +142,13 @@ def padding_trained(sequences: SequenceScan) -> Iterator[Problem]:
 def rows_dropped(sequences: SequenceScan) -> Iterator[Problem]:
     """Preparation removed rows without a word.
 
-    TRL drops a row that has nothing left to learn, usually because its prompt alone fills `max_length`.
+    TRL drops a row that has nothing left to learn, usually because its prompt alone fills `max_length`. A reward
+    trainer drops every pair with a side that is longer.
     """
-    if rows := sequences.dropped:
+    if (rows := sequences.dropped) and sequences.preparation.drops_long:
+        longest = max(side.longest for side in sequences.sides)
+        yield from rows_left_out.run(DroppedRows(rows, sequences.row_set(NO_ROWS), sequences.limit, longest))
+    elif rows:
         advice = _more_targets(sequences, rows)
         yield Problem("rows are dropped, since nothing in them is trained on", advice, rows, blame="either")
 
@@ -179,7 +184,8 @@ def truncated(sequences: SequenceScan) -> Iterator[Problem]:
     """Rows are cut by a length limit.
 
     A cut answer loses its stop token, so the model learns to run on. For plain documents this is at most a warning,
-    and blocks cut from a longer text are no alarm.
+    and blocks cut from a longer text are no alarm. Half of the first completions of a GRPO or RLOO run reaching
+    `max_completion_length` is a warning.
     """
     if rows := sequences.truncated_with_targets:
         limit, keep_end = sequences.limit, sequences.preparation.cut.keep_end

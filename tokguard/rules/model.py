@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tokguard.evidence.model.facts import ModelFacts, RowsAndEmbedding
+from tokguard.evidence.model.helpers import HelperFacts
 from tokguard.evidence.sequences.foreign_ids import foreign_ids
 from tokguard.evidence.sequences.lengths import longer_than
 from tokguard.evidence.sequences.scan import SequenceScan
@@ -29,6 +30,10 @@ def tokenizer_mismatch(sequences: SequenceScan) -> Iterator[Problem]:
     They were read from a cache or a file that another model's run wrote. The model is trained on a jumble, and the
     loss falls all the same. A sample of the rows is decoded and encoded again. It is an error where the rows' own text
     or their last id confirms it, and a warning otherwise.
+
+    A reference model is given the policy's ids, and a reward model those of `reward_processing_classes`. Each is held
+    against the tokenizer in the folder that it was loaded from. Where that has none, an embedding of a very different
+    size is a warning. A reward model with a tokenizer of its own is no alarm.
     """
     if found := foreign_ids(sequences):
         yield Problem(
@@ -41,6 +46,19 @@ def tokenizer_mismatch(sequences: SequenceScan) -> Iterator[Problem]:
         )
 
 
+@also(tokenizer_mismatch)
+def helper_reads_other_ids(helper: HelperFacts) -> Iterator[Problem]:
+    message = f"the {helper.role} model is given the ids of another tokenizer than its own"
+    advice = "take a reference model that has the policy's tokenizer, such as the model that the policy starts from"
+    if helper.role == "reward":
+        advice = "pass the reward model's own tokenizer in reward_processing_classes, or leave that argument out"
+    if helper.unlike:
+        yield Problem(message, advice, cause=f"{helper.unlike:.0%} of the ids are other tokens in its own")
+    elif sizes := helper.sizes_apart:
+        cause = "its embedding has {:,} rows, where {:,} would fit".format(*sizes)
+        yield Problem(message.replace(" is ", " seems to be "), advice, cause=cause, at_most=Severity.WARNING)
+
+
 @rule("beyond-context")
 def beyond_context(sequences: SequenceScan) -> Iterator[Problem]:
     """A row is longer than the model's positions.
@@ -51,10 +69,12 @@ def beyond_context(sequences: SequenceScan) -> Iterator[Problem]:
     """
     demands = sequences.preparation.demands
     if demands.positions and (rows := longer_than(sequences, demands.positions, with_padding=demands.fails_beyond)):
+        has_a_limit = sequences.side is None or sequences.side.name not in ("prompt", "source", "target")
+        lower: list[str | Fix] = [fixes.LOWER_LIMIT.of(length=demands.positions), ", or "] if has_a_limit else []
         yield Problem(
             f"rows are longer than the model's {demands.positions:,} positions",
             rows=rows,
-            help=fixes.or_remove(fixes.LOWER_LIMIT.of(length=demands.positions), ", or shorten these rows"),
+            help=fixes.or_remove(*lower, "shorten these rows"),
             blame="either",
             at_most=Severity.ERROR if demands.fails_beyond else Severity.WARNING,
         )
@@ -85,6 +105,19 @@ def id_out_of_range(data: RowsAndEmbedding) -> Iterator[Problem]:
 def special_token_out_of_range(model: ModelFacts) -> Iterator[Problem]:
     if tokens := model.specials_beyond:
         yield Problem(f"the embedding's {model.embedding.size:,} rows end before {_listed(tokens)}", help=_RESIZE)
+
+
+@also(id_out_of_range)
+def helper_lacks_a_row(helper: HelperFacts) -> Iterator[Problem]:
+    if not helper.unlike and (index := helper.beyond) is not None:
+        advice = (
+            "resize it as the policy was, and pass it as ref_model; or save the resized model, and load it from there"
+        )
+        yield Problem(
+            f"id {index:,} lies outside the {helper.size:,} rows of the {helper.role} model's embedding",
+            cause="tokens were added after it was saved",
+            help=advice if helper.role == "reference" else "give its tokenizer a pad token that the model has",
+        )
 
 
 @rule("token-untrained")
@@ -122,6 +155,9 @@ def stop_not_configured(model: ModelFacts) -> Iterator[Problem]:
     The model writes it, and generation goes on regardless. That may be the template's marker, or an added token of
     your own that ends the answers. An adapter is saved without a generation config, so a
     guarded save adds one where the run stops at ids that the base model does not.
+
+    Under GRPO and RLOO it is an error once a quarter of the first completions show it, since what follows the marker is
+    rewarded too, or the completion is masked as truncated.
     """
     if (ending := model.ending) < 0:
         return

@@ -31,8 +31,9 @@ def dataset_empty(scan: RowScan) -> Iterator[Problem]:
 def bad_columns(scan: RowScan) -> Iterator[Problem]:
     """The columns are not ones that TRL can train on, or they contradict each other.
 
-    TRL takes `text`, `messages`, ShareGPT's `conversations`, `prompt` with `completion`, or `input_ids`.
-    Other columns are ignored.
+    For SFT, TRL takes `text`, `messages`, ShareGPT's `conversations`, `prompt` with `completion`, or `input_ids`. Pairs
+    are in `chosen` and `rejected`, KTO's rows in `completion` and `label`, and the prompts of all in `prompt`. Other
+    columns are ignored, so a prompt that is called `question` is never seen.
     """
     columns = scan.columns
     if not columns.flaw or not scan.rows.total:
@@ -69,6 +70,28 @@ def bad_columns(scan: RowScan) -> Iterator[Problem]:
             "the rows are conversations, and the tokenizer has no chat template",
             fixes.SET_TEMPLATE,
         ),
+        "needed": (
+            f"there is no `{name}` column",
+            f"rename a column to `{name}`: the trainer reads {other}",
+        ),
+        "unread-prompt": (
+            f"the prompts are in `{name}`, and TRL reads them only from `prompt`",
+            fixes.RENAME_TO_PROMPT.of(column=name),
+        ),
+        "no-prompt": (
+            "the conversations start with the answer, and there is no `prompt` column",
+            "add a column `prompt` with the messages before the answer",
+        ),
+        "unlike": (
+            f"`{name}` holds conversations and `{other}` does not",
+            "remove `prompt` if the conversations hold it already; if not, make both lists of messages"
+            if other == "prompt"
+            else f"make `{other}` a list of messages too",
+        ),
+        "not-messages": (
+            f"`{name}` holds neither strings nor lists of messages that TRL reads",
+            "store strings, or lists of {role, content}",
+        ),
     }
     message, advice = flaws[columns.flaw]
     if columns.flaw == "missing" and "instruction" in map(str.casefold, scan.rows.columns):
@@ -102,11 +125,12 @@ def bad_row(scan: RowScan) -> Iterator[Problem]:
     """A row holds a null or a value of the wrong type, or the chat template refuses it.
 
     One such row ends the run, or is trained on as the word None. Null content beside tool calls is normal.
+    A KTO label other than True, False, 0 and 1 counts, since -1 is taken for True. So does a broken image file.
     Rows that kept a batch dimension from `return_tensors` count too, unless the collator or the model copes with it.
     """
     for fault, rows in scan.having("bad"):
         advice = fault.fix or fixes.or_remove("correct these rows")
-        yield Problem(fault.what, advice, rows, crashes=True, blame="set-up" if fault.of_the_template else "rows")
+        yield Problem(fault.what, advice, rows, crashes=True, blame="set-up" if fault.of_the_set_up else "rows")
 
 
 @also(bad_row)
@@ -129,7 +153,8 @@ def empty_content(scan: RowScan) -> Iterator[Problem]:
     that was rendered or formatted, and ends with the header of its answer, is a warning.
     """
     for fault, rows in scan.having("empty"):
-        yield Problem(fault.what, rows=rows, help=fixes.or_remove("fill these rows in"), blame="rows")
+        at_most = Severity.WARNING if fault.may_be_meant else Severity.ERROR
+        yield Problem(fault.what, fixes.or_remove("fill these rows in"), rows, at_most=at_most, blame="rows")
     for fault, rows in scan.having("fatal"):
         cause = "assistant_only_loss finds nothing to train on"
         yield Problem(fault.what, fixes.or_remove("rename their roles"), rows, cause, crashes=True, blame="either")

@@ -4,27 +4,57 @@ from __future__ import annotations
 
 from typing import Any
 
+from tokguard.evidence.model.helpers import Helper
+from tokguard.evidence.tokenizer.template import Template
+from tokguard.tasks import images, online, preference, seq2seq
 from tokguard.tasks.sft import SFT
 from tokguard.tasks.task import Task
+from tokguard.upstream import families, sft_script, weights
+from tokguard.upstream import online as trl_online
 from tokguard.upstream import sft as trl_sft
-from tokguard.upstream import weights
+from tokguard.upstream.families import Family
 
-PREFERENCE = Task("a preference or reward run")
-SEQ2SEQ = Task("a seq2seq run")
 MASKED_LM = Task("a masked LM run")
 CLASSIFICATION = Task("a classification run")
 NO_TEXT = Task("a run on a model that generates no text")
 
 
-def task_of(model: Any, args: Any) -> Task:
-    if trl_sft.is_other_trl_trainer(args):
-        return PREFERENCE
+def task_of(model: Any, args: Any, trainer: Any = None) -> Task:
+    """Without the `trainer`, there is no telling how prompts and images are read."""
+    family = families.family_of(type(args))
+    if family in families.ONLINE and families.is_known(family):
+        return online.task(family, trainer)
+    if family and family != "sft":
+        return before_the_trainer(family)
+    if families.is_another(type(args)):
+        return Task(f"a run with {type(args).__name__}, whose rows the guard has no rules for")
+    if trainer is not None and families.is_trls(type(trainer)) and not trl_sft.is_sft(args):
+        return Task(f"a run of a TRL trainer with {type(args).__name__}, whose rows the guard has no rules for")
     base = weights.base_model(model)
     if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
-        return SEQ2SEQ
+        return seq2seq.task(base)
     names = " ".join(kind.__name__ for kind in type(base).__mro__)
     if "ForMaskedLM" in names:
         return MASKED_LM
     if "Classification" in names:
         return CLASSIFICATION
-    return SFT if trl_sft.is_sft(args) or "ForCausalLM" in names or "GenerationMixin" in names else NO_TEXT
+    if not trl_sft.is_sft(args) and "ForCausalLM" not in names and "GenerationMixin" not in names:
+        return NO_TEXT
+    return images.task(trainer) or SFT
+
+
+def before_the_trainer(family: Family) -> Task:
+    """As much of it as raw rows need."""
+    if not families.is_known(family):
+        return Task(f"{families.NAMES[family]} on {sft_script.version()}, which treats its rows in an older way")
+    if family in families.ONLINE:
+        return online.task(family, None)
+    return SFT if family == "sft" else preference.TASKS[family]
+
+
+def helpers_of(trainer: Any) -> list[Helper]:
+    """The other models that the trainer gives ids to."""
+    found = [Helper("reward", *pair) for pair in trl_online.reward_models(trainer)]
+    if (reference := getattr(trainer, "ref_model", None)) is not None and trainer.processing_class is not None:
+        found.append(Helper("reference", reference, trainer.processing_class, trainer.model))
+    return [Helper(each.role, each.model, Template(each.tokenizer).tokenizer, each.policy) for each in found]

@@ -11,11 +11,17 @@ from tokguard.evidence.rows.table import Rows
 from tokguard.evidence.sequences.collation import Collator
 from tokguard.evidence.sequences.preparation import Preparation
 
+ONLY_READ = (
+    *("labels-misaligned", "mask-ignored", "padding-trained", "no-targets", "stop-not-trained", "double-eos"),
+    *("prompt-mismatch", "mask-misplaced", "stray-token", "empty-content", "stop-not-configured"),
+)
+"""The rules on ids that do not fit a sequence without targets."""
+
 
 @dataclass(frozen=True)
 class Task:
     name: str
-    """Such as "a seq2seq run". It is the reason on each skipped rule."""
+    """Such as "a masked LM run". It is the reason on each skipped rule."""
     columns: Callable[[Rows, Any, bool, bool], Columns] | None = None
     """Which columns are trained on, given the trainer's arguments and whether there is a formatter and a template.
 
@@ -26,5 +32,7 @@ class Task:
 
     None skips the rules on labels and on the model.
     """
+    raw_in_loader: bool = False
+    """Nothing is prepared, so the dataloader has the rows as the user passed them."""
     causal: bool = False
     """The model learns the next token, so the tokenizer needs an EOS."""

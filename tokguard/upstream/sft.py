@@ -24,11 +24,6 @@ def is_sft(args: Any) -> bool:
     return any(kind.__name__ == "SFTConfig" for kind in type(args).__mro__)
 
 
-def is_other_trl_trainer(args: Any) -> bool:
-    """Preference, reward and reinforcement trainers, whose rows and labels mean something else."""
-    return not is_sft(args) and any(kind.__module__.startswith("trl.") for kind in type(args).__mro__)
-
-
 def text_field_of(args: Any) -> str:
     return getattr(args, "dataset_text_field", "text")
 
@@ -151,9 +146,17 @@ def as_rendered(messages: list[dict[str, Any]], *, processor: bool, stored: bool
     if processor and trainer and _gives_processors_parts(trainer):
         to_parts = sys.modules["trl.data_utils"].prepare_multimodal_messages
         # Its second argument is a count in some releases and a list in others, and some convert in place.
-        no_images: Any = 0 if "num_images" in inspect.signature(to_parts).parameters else []
-        messages = to_parts(messages, no_images) or messages
+        images = [None] * placeholders(messages)
+        takes_a_count = "num_images" in inspect.signature(to_parts).parameters
+        messages = to_parts(messages, len(images) if takes_a_count else images) or messages
     return messages
+
+
+def placeholders(messages: list[dict[str, Any]]) -> int:
+    """The content parts that TRL fills with a row's images."""
+    contents = (message.get("content") for message in messages if message.get("role") != "tool")
+    parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
+    return sum(part.get("type") == "image" and "image" not in part for part in parts)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What the installed `trl sft` accepts, and how to build its trainer without a sound."""
+"""What the installed `trl sft` and its siblings accept, and how to build a trainer without a sound."""
 
 from __future__ import annotations
 
@@ -9,21 +9,28 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
 
+from tokguard.upstream.families import NAMES, ONLINE, Family
 from tokguard.upstream.storage import without_progress_bars
 
-_ARGUMENT_CLASSES = ("ScriptArguments", "SFTConfig", "ModelConfig", "DatasetMixtureConfig")
+_ARGUMENT_CLASSES = ("ScriptArguments", "ModelConfig", "DatasetMixtureConfig")
+_OF_ONLINE_SCRIPTS = ("reward_model_name_or_path", "reward_funcs")
 
 
 def version() -> str:
     return f"TRL {metadata.version('trl')}"
 
 
-def known_keys() -> set[str]:
-    """The keys of its YAML file. Mixtures of datasets came after 0.19."""
+def known_keys(family: Family) -> set[str]:
+    """The keys of a command's YAML file. Mixtures of datasets came after 0.19."""
     import trl
 
-    classes = [getattr(trl, name) for name in _ARGUMENT_CLASSES if hasattr(trl, name)]
-    return {"env", *(field.name for kind in classes for field in dataclasses.fields(kind))}
+    names = (*_ARGUMENT_CLASSES, f"{NAMES[family]}Config")
+    classes = [getattr(trl, name) for name in names if hasattr(trl, name)]
+    return {
+        "env",
+        *(_OF_ONLINE_SCRIPTS if family in ONLINE else ()),
+        *(field.name for kind in classes for field in dataclasses.fields(kind)),
+    }
 
 
 @contextmanager

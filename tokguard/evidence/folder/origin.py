@@ -18,6 +18,7 @@ from tokguard.upstream.tokenizer import added_tokens, added_tokens_at_load, load
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SMALL_FILES = [
     *("tokenizer*", "*config.json", "*tokens*.json", "tokguard.json", "tekken.json", "byte_maps.json"),
+    "chat_template.json",
     *("*vocab*.json", "*vocab*.txt", "merges.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*.jinja", "*.py"),
 ]
 

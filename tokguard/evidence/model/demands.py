@@ -10,7 +10,7 @@ from typing import Any
 
 from tokguard.evidence.sequences.demands import Demands
 from tokguard.isolation.forward import forward, obstacle_to_calling
-from tokguard.upstream import weights
+from tokguard.upstream import vision, weights
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _ROPE_KEYS = ("rope_parameters", "rope_scaling")
@@ -25,7 +25,10 @@ def demands_of(model: Any, *, own_loss: bool = False) -> Demands:
         return Demands(own_loss=own_loss)
     settings = base.config.get_text_config()
     positions = positions_in({key: getattr(settings, key, None) for key in (*_POSITION_KEYS, *_ROPE_KEYS)})
-    return Demands(positions, _has_a_table(base), not own_loss and _wants_shifted_labels(model), own_loss)
+    if getattr(base.config, "is_encoder_decoder", False):  # Without a table, its positions are relative.
+        return Demands(positions if _has_a_table(base) else None, fails_beyond=True)
+    shifted = not own_loss and "Classification" not in type(base).__name__ and _wants_shifted_labels(model)
+    return Demands(positions, _has_a_table(base), shifted, own_loss, vision.placeholder_ids(model))
 
 
 def positions_in(settings: Mapping[str, Any]) -> int | None:

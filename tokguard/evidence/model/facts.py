@@ -55,14 +55,16 @@ class RowsAndEmbedding:
     """One dataset against the embedding."""
 
     def __init__(self, sequences: SequenceScan, embedding: EmbeddingSize) -> None:
-        self.sequences, self.embedding = sequences, embedding
+        self.sequences, self.embedding, self.unfit = sequences, embedding, sequences.unfit
 
     @cached_property
     def beyond(self) -> RowSet:
         measures, size = self.sequences.measures, self.embedding.size
         if measures.highest < size and measures.lowest >= 0:
             return self.sequences.row_set(NO_ROWS)
-        return self.sequences.row_set(self.sequences.rows_with(lambda ids: (ids >= size) | (ids < 0)))
+        replaced = list(self.sequences.preparation.demands.placeholders.values())
+        outside = self.sequences.rows_with(lambda ids: ((ids >= size) | (ids < 0)) & ~np.isin(ids, replaced))
+        return self.sequences.row_set(outside)
 
     @cached_property
     def unwritable(self) -> RowSet:
@@ -110,6 +112,7 @@ class ModelFacts:
     def __init__(self, sequences: SequenceScan, embedding: EmbeddingSize, frozen: Sequence[FrozenLayer] | str) -> None:
         self.model, self.sequences, self.embedding, self._frozen = embedding.wrapped, sequences, embedding, frozen
         self.special_ids: SpecialIds = sequences.special_ids
+        self.unfit = sequences.unfit
 
     @cached_property
     def specials_beyond(self) -> list[str]:

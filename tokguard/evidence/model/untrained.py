@@ -64,7 +64,8 @@ def find_untrained(
     """
     import torch
 
-    present = [index for index in sequences.special_ids.added if sequences.holds(index)]
+    replaced = sequences.preparation.demands.placeholders.values()
+    present = [index for index in sequences.special_ids.added if sequences.holds(index) and index not in replaced]
     found: dict[int, Untrained] = {}
     probe = _Probe(model, sequences)
     for layer in layers:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tokguard.evidence.rows.inspection import CALL_KEYS, REASONING_KEYS, WEIGHT_KEYS, Inspector
+from tokguard.evidence.rows.preferences import SHORTEST_PROMPT
 from tokguard.evidence.rows.table import is_list, is_text
 
 Mask = NDArray[np.bool_]
@@ -21,6 +22,23 @@ Hashes = NDArray[np.uint64]
 
 def sift(batch: Any, inspector: Inspector) -> tuple[Mask, Hashes | None]:
     """The rows that need a closer look. For conversations, also a hash that cleared rows of one shape share."""
+    suspect, shapes = _sift(batch, inspector)
+    columns = inspector.columns
+    if columns.answers == "labelled":
+        suspect |= np.array([label not in (True, False) for label in batch.column("label").to_pylist()], dtype=bool)
+    if columns.answers != "taught" and columns.has_prompt and not suspect.all():
+        suspect |= _may_repeat(*map(batch.column, columns.names))
+    return suspect, shapes
+
+
+def _may_repeat(prompts: Any, answers: Any) -> Mask:
+    if not is_text(answers.type):
+        return lengths_of(answers) > 1
+    asked, said = (pc.utf8_ltrim_whitespace(texts).cast(pa.large_string()) for texts in (prompts, answers))
+    return _mask(pc.equal(*(pc.utf8_slice_codeunits(texts, 0, SHORTEST_PROMPT) for texts in (asked, said))))
+
+
+def _sift(batch: Any, inspector: Inspector) -> tuple[Mask, Hashes | None]:
     columns, everything = inspector.columns, np.ones(batch.num_rows, dtype=bool)
     arrays = [batch.column(name) for name in columns.names]
     if columns.kind == "text":

@@ -6,12 +6,26 @@ from typing import Literal, NamedTuple
 
 
 class Fault(NamedTuple):
-    kind: Literal["bad", "empty", "marker", "special", "role", "dropped", "unused", "call", "unwanted", "fatal"]
+    kind: Literal[
+        "bad",
+        "empty",
+        "marker",
+        "special",
+        "role",
+        "dropped",
+        "unused",
+        "call",
+        "unwanted",
+        "fatal",
+        "repeated",
+        "prefill",
+    ]
     """Content is "dropped" by the template, or "unused" where the user may mean that. A "fatal" row has crashed TRL."""
     what: str
     """Words for a message. They never quote the row."""
     fix: str = ""
     mendable: bool = False
     """What the row means is certain, so cleaning can apply the fix."""
-    of_the_template: bool = False
-    """The chat template refuses a sound row."""
+    of_the_set_up: bool = False
+    """The row is as it was meant, and the template or the trainer cannot take that."""
+    may_be_meant: bool = False

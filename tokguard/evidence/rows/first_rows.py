@@ -6,13 +6,15 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
-from tokguard.evidence.rows.table import HeldRows, Rows, StoredRows, spread
+from tokguard.evidence.rows.table import HeldRows, Rows, StoredRows, image_column, spread
 from tokguard.isolation.deadline import TooSlow, at_most
 from tokguard.isolation.reach import Reach
 from tokguard.report import GuardError
 from tokguard.upstream import sft, storage
 
 HEAD_ROWS = 1000
+HEAD_IMAGES = 64
+"""Rows with decoded images are large."""
 MOST_SECONDS = 10
 """A stream may follow a file that never ends, or keep one row in a million."""
 
@@ -50,7 +52,11 @@ def read_ahead(dataset: Any, *, on_request: bool = False, count: int = HEAD_ROWS
 
 
 def _first_rows(stream: Iterable[Any], count: int) -> HeldRows:
-    rows = dict(zip(range(count), map(_own, stream), strict=False))
+    rows: dict[int, Any] = {}
+    for position, row in enumerate(stream):
+        rows[position], count = _own(row), _limit(row, count)
+        if len(rows) == count:
+            break
     whole = len(rows) < count
     return HeldRows(
         rows, f"all {len(rows):,} {{rows}} of a stream" if whole else f"the first {len(rows):,} {{rows}} of a stream"
@@ -64,6 +70,10 @@ def _sample(dataset: Any, count: int) -> HeldRows:
     return HeldRows(
         {at: dataset[at] for at in positions}, coverage if len(positions) < total else f"all {total:,} {{rows}}"
     )
+
+
+def _limit(row: Any, count: int) -> int:
+    return min(count, HEAD_IMAGES) if isinstance(row, dict) and image_column(row) else count
 
 
 def _own(row: Any) -> Any:

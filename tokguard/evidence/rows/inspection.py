@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tokguard.evidence.rows.columns import Columns
 from tokguard.evidence.rows.fault import Fault
+from tokguard.evidence.rows.preferences import as_a_preference
 from tokguard.evidence.rows.roles import meant_role
 from tokguard.evidence.rows.table import Row, Rows, in_a_batch_of_one
 from tokguard.evidence.rows.tool_calls import call_faults
@@ -55,8 +56,12 @@ class Inspector:
         """The row's faults, and its shape if it is a conversation that can be rendered."""
         if self.columns.kind == "tokens":
             return set(self._token_faults(row)), None
-        if self.columns.kind == "text":
-            return set(self._text_faults(row)), None
+        faults, shape = (set(self._text_faults(row)), None) if self.columns.kind == "text" else self._of_a_chat(row)
+        if self.columns.answers in ("chosen", "rejected", "labelled"):
+            faults = as_a_preference(faults, row, self.columns)
+        return faults, shape
+
+    def _of_a_chat(self, row: Row) -> tuple[set[Fault], Hashable]:
         if faults := set(self._structure_faults(row)):
             return faults, None
         messages = self.messages(row)
@@ -78,8 +83,9 @@ class Inspector:
 
     def columns_read(self, rows: Rows) -> list[str]:
         """Those that become tokens."""
-        options = [name for name in OPTION_COLUMNS if name in rows.columns]
-        return [*self.columns.names, *(options if self.columns.kind == "conversation" else ())]
+        takes_options = self.columns.kind == "conversation" and self.columns.answers != "absent"
+        options = [name for name in OPTION_COLUMNS if name in rows.columns and takes_options]
+        return [*self.columns.names, *options, *(["label"] if self.columns.answers == "labelled" else ())]
 
     def messages(self, row: Row) -> list[Message]:
         messages = [message for name in self.columns.names for message in row[name]]
@@ -102,7 +108,7 @@ class Inspector:
         if self.columns.kind == "conversation" and not any(self._structure_faults(row)):
             said = [{key: message.get(key) for key in _SAID} for message in self.messages(row)]
             row = {name: row.get(name) for name in OPTION_COLUMNS} | {"messages": said}
-        return repr(_folded(row))
+        return repr(_folded({name: cell for name, cell in row.items() if name != "label"}))
 
     @cached_property
     def watched(self) -> list[str]:
@@ -171,7 +177,10 @@ class Inspector:
                 yield Fault("bad", "a content part of the type `text` has no key `text`", _RENAME_THE_KEY)
 
     def _answer_faults(self, row: Row, messages: list[Message]) -> Iterator[Fault]:
-        taught = row["completion"] if len(self.columns.names) > 1 else messages
+        if self.columns.answers == "absent":
+            yield from _prompt_faults(messages)
+            return
+        taught = row[self.columns.names[-1]] if self.columns.has_prompt else messages
         roles = [meant_role(message["role"]) for message in taught]
         if "assistant" not in roles and None not in roles:
             yield _UNANSWERED
@@ -179,6 +188,13 @@ class Inspector:
             said = any(text.strip() for text in texts(message.get("content")))
             if role == "assistant" and not said and not any(map(message.get, (*CALL_KEYS, *REASONING_KEYS))):
                 yield Fault("empty", "an answer is blank")
+
+
+def _prompt_faults(messages: list[Message]) -> Iterator[Fault]:
+    if meant_role(messages[-1]["role"]) == "assistant":
+        yield Fault("prefill", "the prompt ends in an assistant turn, and TRL opens another after it")
+    elif all(isinstance(turn.get("content"), str) and not turn["content"].strip() for turn in messages[-1:]):
+        yield Fault("empty", "the prompt's last turn is blank", may_be_meant=len(messages) > 1)
 
 
 def is_unwanted(message: Message) -> bool:

@@ -20,6 +20,8 @@ from tokguard.text import is_plain_name
 
 _SYSTEM, _TOOLS = ("system", "system_prompt", "system_message"), ("tools", "functions", "available_tools")
 _OF_A_TASK = ("instruction", "input")
+FOR_REWARDS = (*_TOOLS, *_OF_A_TASK)
+"""A reward function may be what reads these."""
 _SAMPLE = 16
 _WORD = re.compile(r"\w+")
 

@@ -36,10 +36,12 @@ class _Piece:
     mendable: bool = False
 
 
-def render_faults(template: Template, messages: list[Message], row: Row, *, stored: bool) -> dict[Fault, str]:
-    """What the template does wrong with these messages, each with an excerpt."""
+def render_faults(
+    template: Template, messages: list[Message], row: Row, *, stored: bool, answered: bool = True
+) -> dict[Fault, str]:
+    """What the template does wrong with these messages, each with an excerpt. A prompt alone is not `answered`."""
     try:
-        return dict(_Rendering(template, messages, row, stored).faults())
+        return dict(_Rendering(template, messages, row, stored).faults(answered))
     except _Refused as refusal:
         odd = [role for message in messages if (role := message["role"]) not in STANDARD and meant_role(role)]
         faults = {_role_fault(role): role for role in odd}
@@ -49,10 +51,10 @@ def render_faults(template: Template, messages: list[Message], row: Row, *, stor
 def _refusal(template: Template, messages: list[Message]) -> Fault:
     what = "the chat template refuses the conversation"
     if "tool_calls" not in template.text and any(message.get("tool_calls") for message in messages):
-        return Fault("bad", what, _ANOTHER_TEMPLATE.format("tool calls"), of_the_template=True)
+        return Fault("bad", what, _ANOTHER_TEMPLATE.format("tool calls"), of_the_set_up=True)
     if messages[0]["role"] == "system" and template.refuses_system_messages:
         fix = _ANOTHER_TEMPLATE.format("system messages") + ", or join each with the first question"
-        return Fault("bad", what, fix, of_the_template=True)
+        return Fault("bad", what, fix, of_the_set_up=True)
     return Fault("bad", what)
 
 
@@ -80,13 +82,13 @@ class _Rendering:
         except _Refused:
             return None
 
-    def faults(self) -> Iterator[tuple[Fault, str]]:
+    def faults(self, answered: bool) -> Iterator[tuple[Fault, str]]:
         yield from self._roles()
         mangled = list(self._mangled())
         yield from mangled
         yield from self._tools()
         answers = [i for i, message in enumerate(self.messages) if meant_role(message["role"]) == "assistant"]
-        tagged = [self._tagged(m, i, taught=[i] == answers[-1:]) for i, m in enumerate(self.messages)]
+        tagged = [self._tagged(m, i, taught=answered and [i] == answers[-1:]) for i, m in enumerate(self.messages)]
         text = _squeezed(self.attempt(tagged) or "")
         for piece in self.pieces if text or not self.text.strip() else ():
             if _survives(piece, text) or (mangled and _survives_escaped(piece, text)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -44,6 +44,11 @@ class RowSet:
     @property
     def count(self) -> int | None:
         return len(self) if self.counted and len(self) else None
+
+    def joined(self, other: RowSet) -> RowSet:
+        """With the excerpts of the one that has the first row."""
+        first = min(self, other, key=lambda rows: rows.positions[:1].tolist())
+        return replace(first, positions=np.union1d(self.positions, other.positions))
 
     def covers(self, other: RowSet) -> bool:
         return bool(np.isin(other.positions, self.positions).all())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from tokguard.evidence.rows.columns import Columns
 from tokguard.evidence.rows.fast_scan import sift
 from tokguard.evidence.rows.fault import Fault
 from tokguard.evidence.rows.formatting import Formatting
+from tokguard.evidence.rows.images import Images
 from tokguard.evidence.rows.inspection import UNWANTED, Inspector, Shape, texts
 from tokguard.evidence.rows.left_out import columns_left_out
 from tokguard.evidence.rows.ranks import ALONE, Part, Ranks
@@ -43,14 +44,21 @@ class RowScan:
     _read: list[str]
     """The columns that become tokens, by themselves or through the formatter."""
     _found: _Found
+    rejected: RowScan | None = None
+    """The same for the other side of each pair."""
+    images: Images | None = None
 
     @property
     def columns(self) -> Columns:
         return self.inspector.columns
 
+    @property
+    def sides(self) -> list[RowScan]:
+        return [self, self.rejected] if self.rejected else [self]
+
     def having(self, *kinds: str) -> Iterator[tuple[Fault, RowSet]]:
         if self.columns.kind == "images":
-            raise Unavailable("the rows hold images")
+            raise Unavailable("only the collator knows what rows with images say")
         if self.columns.kind == "unusable" and self.rows.total:
             raise Unavailable("the dataset has no usable column")
         for fault in self._found.faults.kinds():
@@ -130,7 +138,18 @@ def scan_rows(
     render_every_row: bool = False,
 ) -> RowScan:
     """Collective. `render_every_row` is for when TRL has crashed although a row of each shape rendered."""
-    parts = ranks.divide(rows.identity, lambda part: _inspect(rows, inspector, part, ranks))
+    inspectors = [inspector, *(replace(inspector, columns=side) for side in inspector.columns.sides[1:])]
+    shares = ranks.divide(rows.identity, lambda part: [_inspect(rows, each, part, ranks) for each in inspectors])
+    first, *others = (
+        _scan_side(rows, each, formatter, parts, render_every_row)
+        for each, parts in zip(inspectors, zip(*shares, strict=True), strict=True)
+    )
+    return replace(first, rejected=others[0]) if others else first
+
+
+def _scan_side(
+    rows: Rows, inspector: Inspector, formatter: Formatting | None, parts: Sequence[_Found], render_every_row: bool
+) -> RowScan:
     found = _Found(RowsByKey(part.faults for part in parts), RowsByKey(part.shapes for part in parts))
     if inspector.template is not None:
         _Renderer(rows, inspector, found).render_shapes(every_row=render_every_row)
@@ -140,7 +159,9 @@ def scan_rows(
         for column, positions in formatter.printed_nulls(rows, read):
             name = f"`{column}`" if is_plain_name(column) else "a column"
             found.faults.add(Fault("bad", f"{name} is null, and is formatted as the word None"), positions)
-    for fault, positions in columns_left_out(rows, inspector.columns, formatter, read) if rows.total else ():
+    # A column that is left out of one side of a pair is left out of both.
+    first_side = rows.total and inspector.columns.answers != "rejected"
+    for fault, positions in columns_left_out(rows, inspector.columns, formatter, read) if first_side else ():
         found.faults.add(fault, positions)
     return RowScan(rows, inspector, formatter, read, found)
 
@@ -209,7 +230,8 @@ class _Renderer:
     def _render(self, position: int, row: Row) -> set[Fault]:
         template, excerpts = self._inspector.template, self._found.excerpts
         assert template is not None
-        faults = render_faults(template, self._inspector.messages(row), row, stored=isinstance(self._rows, StoredRows))
+        stored, answered = isinstance(self._rows, StoredRows), self._inspector.columns.answers != "absent"
+        faults = render_faults(template, self._inspector.messages(row), row, stored=stored, answered=answered)
         for fault, excerpt in faults.items():
             excerpts[fault] = min(excerpts.get(fault, (position, excerpt)), (position, excerpt))
         return set(faults)

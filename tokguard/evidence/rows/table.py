@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -125,7 +125,50 @@ class HeldRows:
             yield pa.RecordBatch.from_pylist([self.row(at, columns) for at in positions]), positions
 
 
-Rows = StoredRows | HeldRows
+class ViewedRows:
+    """Columns that are worked out from other rows, a batch at a time."""
+
+    def __init__(self, base: Rows, reads: Sequence[str], columns: list[str], view: Callable[[Any], Any]) -> None:
+        self.base, self._reads, self._view = base, reads, view
+        self.total: int = base.total
+        self.identity: str | None = base.identity
+        self.columns = columns
+
+    def coverage(self, kind: str = "") -> str:
+        return self.base.coverage(kind)
+
+    def has(self, position: int) -> bool:
+        return self.base.has(position)
+
+    def spread(self, count: int) -> list[int]:
+        return self.base.spread(count)
+
+    def item(self, position: int) -> Any:
+        return self.row(position, self.columns)
+
+    def row(self, position: int, columns: Sequence[str]) -> Row:
+        if not columns:
+            return {}
+        batch = pa.RecordBatch.from_pylist([self.base.row(position, self._reads)])
+        return self._view(batch).select(list(columns)).to_pylist()[0]
+
+    def each(self, columns: Sequence[str], only: Positions | None = None) -> Iterator[tuple[int, Row]]:
+        for batch, positions in self.batches(columns, only=only):
+            yield from zip(positions.tolist(), batch.to_pylist(), strict=True)
+
+    def batches(
+        self, columns: Sequence[str], *, only: Positions | None = None, part: tuple[int, int] = (0, 1)
+    ) -> Iterator[tuple[Any, Positions]]:
+        for batch, positions in self.base.batches(self._reads, only=only, part=part):
+            yield self._view(batch).select(list(columns)), positions
+
+
+Rows = StoredRows | HeldRows | ViewedRows
+
+
+def image_column(columns: Iterable[str]) -> str | None:
+    """The one that makes a run of TRL's one on images."""
+    return next((name for name in ("image", "images") if name in columns), None)
 
 
 def plain(value: Any) -> Any:

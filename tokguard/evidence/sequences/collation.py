@@ -12,7 +12,8 @@ from typing import Any
 from tokguard.evidence import Unavailable
 from tokguard.evidence.rows.table import Positions, Row, Rows
 from tokguard.evidence.sequences.batches import BATCH_COLUMNS, Asked, Batch, Collated
-from tokguard.evidence.sequences.windows import IGNORED
+from tokguard.evidence.sequences.sides import Side
+from tokguard.evidence.sequences.windows import IGNORED, Cut
 from tokguard.isolation.code import assigned_by, outcome
 from tokguard.isolation.reach import Reach
 from tokguard.upstream import sft
@@ -89,6 +90,10 @@ class Collation:
     places: Positions | None = None
     """Where each row of the trainer's dataset lies among `rows`, if not in the same place."""
     seen: Sequence[SeenBatch] = ()
+    side: Side | None = None
+    """The sequence of each row that the results are about."""
+    cut: Cut = field(default_factory=Cut)
+    """What the collator is known to do to a side."""
     results: dict[int, Collated] = field(default_factory=dict)
     failure: tuple[list[int], Exception] | None = None
     spare_dimension: bool = False
@@ -124,14 +129,14 @@ class Collation:
             for name in BATCH_COLUMNS[:3]
             if name in self.rows.columns
         }
-        if self.watched or not row:
+        if self.watched or self.side or not row:
             return False
         with suppress(Unavailable):
             return Batch(self.collator.tried_on([[row]])[0][0]).lines[0].labels[:3] == [*ids[:2], IGNORED]
         return False
 
     def _collate(self, groups: list[list[int]]) -> None:
-        given = [{position: self.rows.item(position) for position in group} for group in groups]
+        given = list(filter(None, map(self._readable, groups)))
         outcomes = self.collator.tried_on([list(rows.values()) for rows in given])
         for rows, (batch, error) in zip(given, outcomes, strict=True):
             if error is not None and self._collates_as_the_run_would(rows):
@@ -142,6 +147,14 @@ class Collation:
                 if len(rows) == 1:
                     raise Unavailable("the collator makes several rows out of one")
                 self._collate([[position] for position in missing])
+
+    def _readable(self, positions: list[int]) -> dict[int, Any]:
+        """A row whose image does not decode is named by another rule."""
+        rows = {}
+        for position in positions:
+            with suppress(OSError):
+                rows[position] = self.rows.item(position)
+        return rows
 
     def _collates_as_the_run_would(self, rows: Mapping[int, Any]) -> bool:
         """A collator may count on a full batch, or on rows that a sampler has matched. Notes the results if so."""
@@ -157,6 +170,9 @@ class Collation:
 
     def _note(self, rows: Mapping[int, Any], returned: Any) -> list[int]:
         """Returns the rows that the batch does not show."""
+        if self.side:
+            returned = self.side.in_batch(returned)
+            rows = {at: self.side.in_row(row, self.cut) for at, row in rows.items()}
         batch = Batch(returned)
         self.spare_dimension |= batch.spare_dimension
         whole = {at: {**self.lost_masks(at), **row} if isinstance(row, Mapping) else row for at, row in rows.items()}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,5 @@ class Demands:
     """It compares each position with its own label, and not with the next one."""
     own_loss: bool = False
     """The user's code computes the loss, and may want the labels either way."""
+    placeholders: Mapping[str, int] = field(default_factory=dict)
+    """The ids that stand for an "image", a "video" or "audio", and whose own embeddings are never read."""

@@ -25,7 +25,8 @@ def own_stop(scan: SequenceScan) -> int:
 def without_stop(scan: SequenceScan) -> RowSet:
     if scan.preparation.demands.shifted_labels:
         raise Unavailable(SHIFTED)
-    stops = scan.special_ids.stops
+    if not (stops := scan.special_ids.stops) and scan.side:
+        raise Unavailable("neither the tokenizer nor the model names a stop token")
     if scan.in_pieces:
         held = [stop for stop in stops if scan.holds(stop)]
         masked = held and not any(scan.holds(stop, as_target=True) for stop in held)

@@ -17,7 +17,7 @@ def unpadded(preparation: Preparation, special_ids: SpecialIds, position: int) -
     rows = preparation.rows
     collated = None if preparation.packed and preparation.numbered else preparation.collation.results.get(position)
     if collated and not collated.unchanged:
-        ids, labels = collated.visible()
+        ids, labels = map(preparation.cut_later.applied_to, collated.visible())
     elif not rows.has(position):  # A stream has dropped it.
         return [], []
     else:

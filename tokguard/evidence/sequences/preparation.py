@@ -10,6 +10,7 @@ from tokguard.evidence.rows.row_set import NO_ROWS
 from tokguard.evidence.rows.table import Positions, Row, Rows, plain
 from tokguard.evidence.sequences.collation import Collation, SeenBatch
 from tokguard.evidence.sequences.demands import Demands
+from tokguard.evidence.sequences.sides import Side
 from tokguard.evidence.sequences.windows import Cut
 
 
@@ -37,6 +38,31 @@ class Preparation:
     uncut: bool = False
     """The scanned rows are as long as they were tokenized."""
     demands: Demands = field(default_factory=Demands)
+    sides: Sequence[Side] = ()
+    """The sequences that each row becomes, unless that is its `input_ids`."""
+    rejected_rows: Rows | None = None
+    """Where the second side has rows of its own, in the same order."""
+    drops_long: bool = False
+    """The dropped rows are those longer than `max_length`."""
+    sample: int = 256
+    """How many rows are collated, where only the collator shows what reaches the loss."""
+
+    @property
+    def side(self) -> Side | None:
+        """Of one that `by_side` gave."""
+        return self.collation.side
+
+    @property
+    def cut_later(self) -> Cut:
+        """What is yet to be applied to collated rows: a collator that tokenizes is tried without its limit."""
+        return Cut() if "input_ids" in self.rows.columns else self.cut
+
+    def by_side(self) -> list[Preparation]:
+        """One for each side, whose rows have `input_ids` and `labels`."""
+        return [
+            replace(self, rows=side.of(rows), collation=self.collation.on(rows, side=side, cut=self.cut))
+            for side, rows in zip(self.sides, (self.rows, self.rejected_rows or self.rows), strict=False)
+        ] or [self]
 
     def on(self, rows: Rows, **changes: Any) -> Preparation:
         """The same for other rows that go to the collator as they are."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -20,12 +20,11 @@ from tokguard.evidence.sequences.collation import CollatorFailure
 from tokguard.evidence.sequences.excerpts import excerpt
 from tokguard.evidence.sequences.measure import TOKEN_COLUMNS, Measures, measure
 from tokguard.evidence.sequences.preparation import Preparation
-from tokguard.evidence.sequences.windows import IGNORED, Cut, Windows, values_of
+from tokguard.evidence.sequences.windows import IGNORED, Windows, values_of
 from tokguard.evidence.turns.reader import TurnReader
 from tokguard.evidence.turns.spans import Ints
 
 SHIFTED = "the model takes labels that are shifted already"
-COLLATED_SAMPLE = 256
 OUT_OF_SIGHT = "the rows were prepared out of the guard's sight"
 # What a collator can cause or cure.
 _LABEL_MARKS = (
@@ -40,22 +39,46 @@ def scan_sequences(
     preparation: Preparation, reader: TurnReader, raw: RowScan | None = None, ranks: Ranks = ALONE
 ) -> SequenceScan:
     """Collective."""
-    rows = preparation.rows
+    sides = preparation.by_side()
 
-    def scan(part: Part) -> Measures:
+    def scan(rows: Rows, part: Part) -> Measures:
         columns = _token_columns(rows)
         batches = rows.batches(columns, part=part) if "input_ids" in columns else iter(())
         return measure(ranks.track(batches, rows.total // part[1]), reader, preparation.cut, preparation.masks)
 
-    return SequenceScan(preparation, reader, raw, Measures.merged(ranks.divide(rows.identity, scan)))
+    shares = ranks.divide(preparation.rows.identity, lambda part: [scan(side.rows, part) for side in sides])
+    own = [Measures.merged(parts) for parts in zip(*shares, strict=True)]
+    second = SequenceScan(sides[1], reader, raw and raw.rejected, own[1]) if sides[1:] else None
+    return SequenceScan(sides[0], reader, raw, own[0], second)
 
 
 class SequenceScan:
-    def __init__(self, preparation: Preparation, reader: TurnReader, raw: RowScan | None, own: Measures) -> None:
-        """`own` are the measures of the rows before the collator."""
+    def __init__(
+        self,
+        preparation: Preparation,
+        reader: TurnReader,
+        raw: RowScan | None,
+        own: Measures,
+        second: SequenceScan | None = None,
+    ) -> None:
+        """`own` are the measures of the rows before the collator. `second` is the scan of the rows' other side."""
+        self.side, self.second = preparation.side, second
         self.rows, self.preparation, self.raw = preparation.rows, preparation, raw
         self.reader, self.special_ids = reader, reader.special_ids
         self.collation, self._measures, self._columns = preparation.collation, own, _token_columns(self.rows)
+
+    @property
+    def sides(self) -> list[SequenceScan]:
+        return [self, self.second] if self.second else [self]
+
+    @property
+    def unfit(self) -> Mapping[str, str]:
+        return self.side.unfit if self.side else {}
+
+    @property
+    def teaches(self) -> bool:
+        """Not where the model only reads the rows, as it does a prompt."""
+        return self.side is None or self.side.taught
 
     @property
     def keeps_batch_dimension(self) -> bool:
@@ -115,10 +138,10 @@ class SequenceScan:
         # A watched collator was not tried on the suspects, so what it leaves alone says nothing about those.
         if all(row.unchanged for row in self.collated) and not (self.collation.watched and self.collated):
             return None
-        spread = np.array(self.collation.rows.spread(COLLATED_SAMPLE))
+        spread = np.array(self.collation.rows.spread(self.preparation.sample))
         more = spread if self.preparation.packed else self._kept(spread)
         rows = HeldRows({row.position: row.as_row() for row in self.collation.run([*self.telling, *more.tolist()])})
-        return Measures.merged([measure(rows.batches(rows.columns), self.reader, Cut(), ())])
+        return Measures.merged([measure(rows.batches(rows.columns), self.reader, self.preparation.cut_later, ())])
 
     def marked(self, name: str, show: str | None = None, *, without: Positions = NO_ROWS) -> RowSet:
         """The rows that reach the loss with this mark, with the start or the end of the first one."""
@@ -154,14 +177,14 @@ class SequenceScan:
     @cached_property
     def teaches_answers(self) -> bool:
         """As opposed to plain documents."""
-        if self.is_chat or (self.raw and "completion" in self.raw.columns.names):
+        if self.is_chat or self.side or (self.raw and self.raw.columns.has_prompt):
             return True
         return len(self._measures.marks["masked"]) * 2 > self.total
 
     @cached_property
     def in_pieces(self) -> bool:
         """Whether the rows are blocks of one length, cut from a longer text wherever they happen to end."""
-        if self.preparation.pieces or (self.raw and self.raw.columns.kind != "tokens"):
+        if self.preparation.pieces or self.side or (self.raw and self.raw.columns.kind != "tokens"):
             return self.preparation.pieces
         lengths, first, last = map(self.measures.per_sequence, ("length", "first", "last"))
         full = lengths == self.longest
@@ -190,7 +213,7 @@ class SequenceScan:
         if self.in_pieces:
             return NO_ROWS
         cut, measures = self.measures.marks["cut"], self.measures
-        if self.preparation.uncut and self.raw and self.raw.columns.kind != "tokens":
+        if self.side or (self.preparation.uncut and self.raw and self.raw.columns.kind != "tokens"):
             return cut
         rows = measures.per_sequence("row")[measures.per_sequence("length") == self.longest]
         usual_limit = _is_usual_limit(self.longest)
@@ -212,7 +235,8 @@ class SequenceScan:
     @property
     def needed_length(self) -> int:
         """That of the longest row before any cut, as far as the model has positions. 0 if it is not known."""
-        longest = self.longest if self.longest > self.limit else self.preparation.longest_before
+        longest = max(side.longest for side in self.sides)
+        longest = longest if longest > self.limit else self.preparation.longest_before
         return min(longest, self.preparation.demands.positions or longest)
 
     @property
@@ -231,6 +255,10 @@ class SequenceScan:
     def is_chat(self) -> bool:
         conversations = self.raw is not None and self.raw.columns.kind == "conversation"
         return conversations or any(self.holds(index) for index in self.special_ids.chat)
+
+    @property
+    def holds_media(self) -> bool:
+        return any(map(self.holds, self.preparation.demands.placeholders.values()))
 
     def spell(self, text: str) -> bool:
         """Whether the first rows hold `text`, in however many tokens."""

@@ -9,6 +9,15 @@ from tokguard.text import percent
 
 
 def summarize(sequences: SequenceScan) -> str:
+    if len(sequences.sides) > 1:
+        return "; ".join(f"{scan.side.name}: {_of_a_side(scan)}" for scan in sequences.sides if scan.side)
+    return _of_a_side(sequences)
+
+
+def _of_a_side(sequences: SequenceScan) -> str:
+    if not sequences.teaches:
+        sample = f" in {sequences.rows.coverage()}" if sequences.side and sequences.side.name == "prompt" else ""
+        return f"{_count(sequences.measures.sums['tokens'])} tokens{sample}, at most {sequences.longest:,} in a row"
     measures, total = sequences.at_the_loss, sequences.total
     parts = [f"{_count(sequences.measures.sums['tokens'])} tokens"]
     parts.append(f"{percent(measures.sums['trained'], measures.sums['tokens'])} trained on")

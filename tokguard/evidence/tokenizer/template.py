@@ -31,17 +31,17 @@ class Template:
         self.has_processor = hasattr(processing_class, "tokenizer") and not hasattr(processing_class, "get_vocab")
         self.tokenizer = processing_class.tokenizer if self.has_processor else processing_class
         self.source = source
-        self._owner = processing_class
+        self.owner = processing_class
 
     @property
     def text(self) -> str:
         """The Jinja source; of all templates, if there are several by name."""
-        return str(self.source or getattr(self._owner, "chat_template", None) or "")
+        return str(self.source or getattr(self.owner, "chat_template", None) or "")
 
     @cached_property
     def saved(self) -> Template:
         """The one that is saved with the tokenizer, if there is one."""
-        own = Template(self._owner)
+        own = Template(self.owner)
         return own if self.source and own.exists else self
 
     @property
@@ -57,7 +57,7 @@ class Template:
         options = ({"chat_template": self.source} if self.source else {}) | options
         # mistral-common logs a warning each time that it is asked for text.
         with undisturbed() if renders_without_template(self.tokenizer) else nullcontext():
-            return self._owner.apply_chat_template(messages, tokenize=False, **options)
+            return self.owner.apply_chat_template(messages, tokenize=False, **options)
 
     @cached_property
     def refuses_system_messages(self) -> bool:

@@ -13,7 +13,7 @@ from tokguard.guard.ranks import current_ranks
 from tokguard.guard.run import Guard
 from tokguard.integrations.fms.handlers import guarded_filter_step, guarded_map_step
 from tokguard.integrations.fms.host import FMS
-from tokguard.integrations.trl.trainer import GuardMixin
+from tokguard.integrations.trl.mixin import GuardMixin
 from tokguard.report import GuardError
 from tokguard.upstream import fms, sft
 from tokguard.upstream.patching import replaced

@@ -14,6 +14,7 @@ from tokguard.evidence import Unchecked
 from tokguard.evidence.rows.table import HeldRows, StoredRows
 from tokguard.evidence.sequences.collation import Collator
 from tokguard.evidence.sequences.measure import TOKEN_COLUMNS
+from tokguard.evidence.sequences.preparation import Preparation
 from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.guard.judge import rules_on, shielded
 from tokguard.guard.ranks import current_ranks
@@ -23,8 +24,11 @@ from tokguard.guard.splits import Split, evaluation_set
 from tokguard.isolation.reach import Reach
 from tokguard.isolation.traces import without_trace
 from tokguard.report import GuardError, Report, merged
+from tokguard.tasks import preference
 from tokguard.tasks.sft import SFT, inferred, observed
-from tokguard.upstream import loaders, sft, storage
+from tokguard.tasks.task import Task
+from tokguard.upstream import families, loaders, pairs, sft, storage
+from tokguard.upstream.families import Family
 
 Prepare = Callable[[Any, Any, bool, Any], Any]
 """TRL's preparation of rows, with its settings, whether to pack, and the formatter."""
@@ -47,11 +51,12 @@ class _Entry:
     """Tokenized, but not truncated, packed or shuffled. For a stream, only its first rows."""
     cut: Any = None
     """What the rest of the preparation makes of `whole`."""
+    tokenized: pairs.Tokenized | None = None
 
 
 class TrlPreparation:
-    def __init__(self, guard: Guard) -> None:
-        self.guard = guard
+    def __init__(self, guard: Guard, family: Family | None) -> None:
+        self.guard, self._family = guard, family
         self._entries: list[_Entry] = []
 
     def receive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -65,7 +70,7 @@ class TrlPreparation:
         entry = self._admit(train, None) if isinstance(train, _DATASETS) else None
         for key, rows in _by_key(evaluation) if _holds_rows(evaluation) else ():
             self._admit(rows, evaluation_set(key))
-        if entry is None or entry.split.rows or not loaders.takes_filters(train):
+        if entry is None or entry.split.rows or self._family != "sft" or not loaders.takes_filters(train):
             return args, kwargs
         if Reach(loaders.source_of(train)).holds_iterator:
             entry.given, entry.tapped = self.guard.watching.training.tap_raw(train, one_shot=True), True
@@ -95,12 +100,7 @@ class TrlPreparation:
         """`repeatable` says that preparing prepared rows again only truncates, packs and shuffles them."""
         entry = setting = None
         with self.guard.hook():
-            # A dict of evaluation sets is prepared again when it is evaluated.
-            if not any(entry.final is dataset for entry in self._entries):
-                known = next((e for e in self._entries if e.given is dataset and e.final is None), None)
-                known = known or self._admit(
-                    dataset, None if name == "train" else evaluation_set(None if name == "eval" else name)
-                )
+            if known := self._to_prepare(dataset, name):
                 setting = self.guard.raw_setting(SFT, args, formatter, template_source)
                 self.check_raw(setting)
                 entry, known.packing = known, packing
@@ -113,9 +113,25 @@ class TrlPreparation:
                 entry.final = self._explained(entry, setting, lambda: prepare(dataset, args, packing, formatter))
         return entry.final
 
+    def prepare_pairs(self, dataset: Any, prepare: Callable[[], Any], setting: RawSetting, *, name: str) -> Any:
+        entry = None
+        with self.guard.hook():
+            known = self._to_prepare(dataset, name)
+            self.check_raw(setting)
+            entry = known
+        if entry is None:
+            return prepare()
+        with sft.barriers_kept_on_error() if current_ranks().size > 1 else nullcontext(), pairs.observed() as seen:
+            entry.final = self._explained(entry, setting, prepare)
+        if storage.is_arrow(dataset) and setting.task.columns:
+            entry.tokenized = seen if seen.whole is not None else pairs.Tokenized(entry.final)
+        return entry.final
+
     def can_check(self, dataset: Any) -> bool:
         """A stream that TRL did not prepare can only be followed from its dataloader."""
-        return not storage.is_stream(dataset) or any(entry.final is dataset for entry in self._entries)
+        if not storage.is_stream(dataset) or any(entry.final is dataset for entry in self._entries):
+            return True
+        return self._family in families.ONLINE
 
     def is_new(self, dataset: Any) -> bool:
         if not isinstance(dataset, _DATASETS) or not self.can_check(dataset):
@@ -130,7 +146,9 @@ class TrlPreparation:
                 return entry.split
         return None
 
-    def splits(self, train: Any, evaluation: Any, args: Any, collator: Collator) -> tuple[list[Split], Report]:
+    def splits(
+        self, task: Task, train: Any, evaluation: Any, args: Any, collator: Collator
+    ) -> tuple[list[Split], Report]:
         """The trainer's own datasets, with how each was prepared."""
         named: list[tuple[str | None, Any]] = [] if train is None else [(None, train)]
         named += [(evaluation_set(key), rows) for key, rows in _by_key(evaluation)]
@@ -139,23 +157,61 @@ class TrlPreparation:
             if not self.can_check(dataset):
                 continue
             known = (e for e in self._entries if (e.given if e.final is None else e.final) is dataset and not e.checked)
-            entry = next(known, None) or _Entry(Split(name), dataset, raw_checked=True)
+            entry = (
+                next(known, None) or self._precomputed(name, dataset) or _Entry(Split(name), dataset, raw_checked=True)
+            )
             if entry not in self._entries:
                 self._entries.append(entry)
             entry.checked, entry.final, report = True, dataset, Report()
-            if entry.split.raw and entry.split.raw.columns.kind == "images":
+            if entry.split.raw and entry.split.raw.columns.kind == "images" and not task.raw_in_loader:
                 entry.split.cannot_be_read(Unchecked("the rows hold images"))
-            else:
-                with shielded(report, *rules_on(SequenceScan)):
-                    self._describe(entry, args, collator)
+            elif task.preparation:
+                with self.guard.timed(), shielded(report, *rules_on(SequenceScan)):
+                    self._describe(entry, task, args, collator)
             splits.append(entry.split)
             reports += [entry.formatted or Report(), report]
         return splits, merged(reports)
 
-    def _describe(self, entry: _Entry, args: Any, collator: Collator) -> None:
+    def _to_prepare(self, dataset: Any, name: str) -> _Entry | None:
+        """None for a dict of evaluation sets that is prepared again when it is evaluated."""
+        if any(entry.final is dataset for entry in self._entries):
+            return None
+        known = next((entry for entry in self._entries if entry.given is dataset and entry.final is None), None)
+        return known or self._admit(
+            dataset, None if name == "train" else evaluation_set(None if name == "eval" else name)
+        )
+
+    def _precomputed(self, name: str | None, dataset: Any) -> _Entry | None:
+        """TRL has added the reference model's scores to rows that it prepared."""
+        if not storage.is_arrow(dataset) or not any(column.startswith("ref_") for column in dataset.column_names):
+            return None
+        return next((e for e in self._entries if e.tokenized and e.split.name == name and not e.checked), None)
+
+    def _as_pairs(self, entry: _Entry, args: Any, collator: Collator) -> Preparation | None:
+        """A collator of the user's own may need a column that is added later."""
+        if entry.tokenized is None or self._family is None:
+            return None
+        if not collator.is_trls_own and set(entry.final.column_names) != set(entry.tokenized.whole.column_names):
+            return None
+        return preference.observed(self._family, entry.tokenized, len(entry.given), args, collator)
+
+    def _describe(self, entry: _Entry, task: Task, args: Any, collator: Collator) -> None:
         split = entry.split
         if entry.cut is not None:
             split.prepared(observed(entry.whole, entry.cut, args, entry.packing, collator))
+        elif not collator.state and (paired := self._as_pairs(entry, args, collator)):
+            split.prepared(paired)
+        elif task is not SFT and task.preparation:
+            unprepared = entry.final is entry.given
+            rows = (
+                split.rows
+                if unprepared and split.rows
+                else None
+                if split.watched_because
+                else split.read_ahead(entry.final)
+            )
+            if rows is not None:
+                split.prepared(task.preparation(rows, args, collator, split.name is None), row_for_row=unprepared)
         elif not split.watched_because and (rows := split.read_ahead(entry.final)) is not None:
             # A preparation of the user's own may have changed or moved any row.
             row_for_row = sft.skips_preparation(args) or entry.final is entry.given

@@ -1,0 +1,1 @@
+"""Reward functions, and the completions that they are given."""

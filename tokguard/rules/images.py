@@ -1,0 +1,92 @@
+"""Rules about rows with images."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tokguard.evidence.rows.images import Images
+from tokguard.evidence.sequences.image_tokens import ImageTokens
+from tokguard.report import Severity
+from tokguard.rules import fixes
+from tokguard.rules.declare import Problem, also, rule
+from tokguard.rules.labels import padding_trained
+from tokguard.rules.rows import bad_row
+from tokguard.text import column_named, counted
+
+_INTO_A_COLUMN = 'put the images into a column `images`, and leave {"type": "image"} in their places'
+
+
+@rule("image-mismatch")
+def image_mismatch(images: Images) -> Iterator[Problem]:
+    """Images and their placeholders differ in number, a cut takes image tokens, or the images never reach the model.
+
+    TRL first reads such rows in the collator, so one of them ends the run at whatever step it comes. With another
+    name for the column than `image` or `images`, the model is trained on the words alone. Rows with no image or with
+    several are no alarm. Every row is counted, without decoding. The cut is tried on a sample and on the largest rows.
+    """
+    if unread := images.unread():
+        name, certain = unread
+        yield Problem(
+            f"the images in {column_named(name)} never reach the model",
+            cause="TRL reads images only from a column called `image` or `images`",
+            help="rename it to `image`, or to `images` if it holds lists; to train on the text alone, remove it",
+            at_most=Severity.ERROR if certain else Severity.WARNING,
+        )
+        return
+    if rows := images.embedded:
+        yield Problem("images inside messages never reach the model", _INTO_A_COLUMN, rows, crashes=True)
+    if rows := images.with_a_token_in_text:
+        yield Problem(
+            f"the text holds {images.token}, and the template writes one for each image itself",
+            fixes.or_remove("take it out of the text"),
+            rows,
+            crashes=True,
+            blame="either",
+        )
+    if rows := images.miscounted:
+        first = images.counts[int(rows.positions[0])]
+        places = first.placeholders if images.columns.kind == "conversation" else first.in_text
+        advice = "give each image one placeholder"
+        if first.embedded or (not places and images.columns.kind == "conversation"):
+            advice += ': a part {"type": "image"}, with no key `image` in it'
+        yield Problem(
+            "images and their placeholders differ in number",
+            fixes.or_remove(advice),
+            rows,
+            cause=f"the first has {counted(first.images, 'image')} and {counted(places, 'placeholder')}",
+            crashes=True,
+            blame="either",
+        )
+
+
+@also(image_mismatch)
+def image_tokens_cut(tokens: ImageTokens) -> Iterator[Problem]:
+    rows, longest = tokens.cut
+    if rows:
+        yield Problem(
+            f"the cut at {tokens.sequences.preparation.cut.limit:,} tokens takes image tokens, which ends the run",
+            rows=rows,
+            help=fixes.or_remove(fixes.RAISE_LIMIT.of(length=longest), " or more, or set it to None"),
+            blame="either",
+            explains=("no-targets", "truncated"),
+        )
+
+
+@also(bad_row)
+def image_broken(images: Images) -> Iterator[Problem]:
+    for what, rows in images.broken():
+        yield Problem(what, fixes.or_remove("replace these images"), rows, crashes=True, blame="rows")
+
+
+@also(padding_trained)
+def image_tokens_trained(tokens: ImageTokens) -> Iterator[Problem]:
+    if rows := tokens.trained:
+        own = not tokens.sequences.collation.collator.is_trls_own
+        yield Problem(
+            "the model is trained to predict image tokens",
+            rows=rows,
+            help=f"set the labels of id {tokens.id} to -100 in {tokens.sequences.collation.name}"
+            if own
+            else "split the rows into `prompt` and `completion`, or set assistant_only_loss=True",
+            at_most=Severity.WARNING,
+        )

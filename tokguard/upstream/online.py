@@ -1,0 +1,85 @@
+"""How TRL's GRPO and RLOO trainers generate and score."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+PASSED_BY_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
+"""What a reward function is given beside the dataset's columns."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    stops: frozenset[int]
+    limit: int | None
+    masks_truncated: bool
+    in_turns: bool
+    """Tools or the user's own rollout may put several turns into a completion."""
+    parses: bool
+    """The tokenizer turns a completion into a message, in place of decoding it."""
+    options: Mapping[str, Any]
+    """For the chat template."""
+
+
+class Scored(NamedTuple):
+    """One entry for each completion."""
+
+    rows: Sequence[dict[str, Any]]
+    prompts: Sequence[Any]
+    completions: Sequence[Any]
+    ids: Sequence[Sequence[int]]
+
+
+def scored(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scored:
+    """From the arguments of `_calculate_rewards`."""
+    rows, prompts, completions, ids = (*args, *kwargs.values())[:4]
+    return Scored(rows, prompts, completions, [list(map(int, each)) for each in ids])
+
+
+def settings_of(trainer: Any, tokenizer: Any) -> Settings:
+    args = trainer.args
+    parser = getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None)
+    return Settings(
+        stops=frozenset(getattr(trainer, "eos_token_ids", None) or [tokenizer.eos_token_id]),
+        limit=args.max_completion_length,
+        masks_truncated=bool(getattr(args, "mask_truncated_completions", False)),
+        in_turns=any(getattr(trainer, name, None) for name in ("tools", "rollout_func", "environment_factories")),
+        parses=bool(parser) and hasattr(trainer, "tools"),
+        options=template_options(args),
+    )
+
+
+def template_options(args: Any) -> dict[str, Any]:
+    return dict(getattr(args, "chat_template_kwargs", None) or {})
+
+
+def reads_its_own_prompts(trainer: Any) -> str | None:
+    """What decides the prompts in place of the rows."""
+    if getattr(trainer, "environment_factories", None) or getattr(trainer, "environment_factory", None):
+        return "environments"
+    return "rollout_func" if getattr(trainer, "rollout_func", None) else None
+
+
+def adds_special_tokens(trainer: Any) -> bool:
+    """To a prompt that is a string."""
+    return hasattr(trainer, "_tokenize_prompts")
+
+
+def is_async(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def is_model(reward: Any) -> bool:
+    return any(kind.__module__ == "torch.nn.modules.module" for kind in type(reward).__mro__)
+
+
+def reward_models(trainer: Any) -> list[tuple[Any, Any]]:
+    """Each with the tokenizer that it is fed through."""
+    pairs = zip(getattr(trainer, "reward_funcs", ()), getattr(trainer, "reward_processing_classes", ()), strict=False)
+    return [(model, tokenizer) for model, tokenizer in pairs if is_model(model) and tokenizer is not None]
