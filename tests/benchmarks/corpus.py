@@ -48,4 +48,12 @@ class Corpus:
         if kind == "text":
             return {"text": texts(tokens)}
         spoken = tokens - 32  # The template writes the rest.
-        return {"messages": list(map(kit.dialogue, texts(spoken // 3), texts(spoken - spoken // 3)))}
+        questions, answers = texts(spoken // 3), texts(spoken - spoken // 3)
+        if kind == "pairs":
+            roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+            said = (questions, answers, texts(spoken - spoken // 3))
+            return {
+                name: [[{"role": role, "content": text}] for text in column]
+                for (name, role), column in zip(roles.items(), said, strict=True)
+            }
+        return {"messages": list(map(kit.dialogue, questions, answers))}

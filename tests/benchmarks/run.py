@@ -21,6 +21,7 @@ from benchmarks.corpus import Corpus
 SECTIONS = {
     "fixed": start.fixed_cost,
     "whole": start.whole_guard,
+    "pairs": start.pairs,
     "steps": start.each_step,
     "cliffs": start.cliffs,
     "scan": scan.prepared_rows,

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
-from trl import SFTTrainer
+from trl import DPOTrainer, SFTTrainer
 
 import tokguard
 from tokguard import GuardedSFTTrainer
 
 import kit
 from benchmarks.timing import best, fastest, seconds, show
+from tasks import runs
 
 KINDS = ("text", "chat")
 
@@ -64,6 +65,21 @@ def whole_guard(corpus):
         cold = cold_preparation(corpus, kind)
         cost = guard_cost(corpus.rows(kind), corpus.tokenizer)
         show(f"{corpus.size:,} rows of {kind}", 100 * cost / cold, "%", f"{cost:.2f} s against {cold:.1f} s", most=1)
+
+
+def pairs(corpus):
+    """the whole guard, against DPO's cold preparation"""
+
+    def start(kind, rows):
+        given = runs.arguments("dpo", corpus.tokenizer(), rows, per_device_train_batch_size=1)
+        return seconds(lambda: kind(**given).train())
+
+    cold, rows = start(DPOTrainer, corpus.rows("pairs", cold=True)), corpus.rows("pairs")
+    guarded, bare = best(lambda: start(tokguard.guarded(DPOTrainer), rows), lambda: start(DPOTrainer, rows), rounds=3)
+    cost = guarded - bare
+    show(
+        f"{corpus.size:,} pairs of conversations", 100 * cost / cold, "%", f"{cost:.2f} s against {cold:.1f} s", most=2
+    )
 
 
 def each_step(corpus):

@@ -21,12 +21,15 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from trl import SFTTrainer
 
+import tokguard
 from tokguard import GuardedSFTTrainer, GuardError, TokGuardCallback
 from tokguard.evidence.rows.ranks import Ranks
 from tokguard.repair import writing
+from tokguard.upstream import families
 
 import kit
-from rules.trials import ids_of, small
+from rules.trials import chatty, ids_of, small
+from tasks import runs
 
 RANK = int(os.environ["RANK"])
 SAVING = {"save_strategy": "steps", "save_steps": 1, "ddp_backend": "gloo"}
@@ -162,6 +165,27 @@ def sharded_sound(version):
 
 fsdp1_sound, fsdp2_sound = (partial(sharded_sound, version) for version in (1, 2))
 fsdp1_untrained, fsdp2_untrained = (partial(sharded, version, untrained=True) for version in (1, 2))
+
+
+def against_the_bare_run(family, make_row, **options):
+    weights = []
+    for wrap in (lambda kind: kind, tokguard.guarded):
+        arguments = runs.arguments(family, chatty(), kit.dataset(make_row), max_steps=2, ddp_backend="gloo", **options)
+        trainer = wrap(families.trainer_class(family))(**arguments)
+        trainer.train()
+        weights.append(trainer.model.state_dict())
+    assert all(torch.equal(*(each[name] for each in weights)) for name in weights[0])
+    return trainer.guard_report
+
+
+dpo = partial(against_the_bare_run, "dpo", runs.chats)
+grpo = partial(against_the_bare_run, "grpo", runs.asking, reward_funcs=runs.in_content)
+blind_reward = partial(against_the_bare_run, "grpo", runs.asking, reward_funcs=runs.in_text)
+
+
+def null_in_a_pair():
+    rows = kit.dataset(runs.chats, swap={5: runs.chats(5) | {"rejected": None}} if RANK else {})
+    return runs.trainer("dpo", chatty(), rows, ddp_backend="gloo").guard_report
 
 
 def play(scenario):

@@ -29,6 +29,9 @@ FAULTS = {
     "fsdp1_untrained": ("token-untrained", None),
     "fsdp2_untrained": ("token-untrained", None),
 }
+if kit.release("trl") >= (1, 0):
+    SOUND += ("dpo", "grpo")
+    FAULTS |= {"null_in_a_pair": ("bad-row", (5,)), "blind_reward": ("reward-blind", None)}
 
 
 def launch(launcher, folder, *scenarios):

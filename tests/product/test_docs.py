@@ -62,7 +62,7 @@ def test_the_readmes_snippets_run_in_their_order(cli, capsys):
     assert Path("train.jsonl").exists()
 
 
-@pytest.mark.parametrize("name", ["entry-points", "configuration", "saving", "streaming", "cleaning"])
+@pytest.mark.parametrize("name", ["entry-points", "trainers", "configuration", "saving", "streaming", "cleaning"])
 def test_the_snippets_of_a_page_run_and_print_what_it_shows(name, capsys):
     page = kit.ROOT / f"docs/{name}.md"
     shutil.copytree(kit.ROOT / "examples", "examples")

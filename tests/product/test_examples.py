@@ -1,6 +1,8 @@
 """The scripts in examples/, on real weights. Those for the hosts are run in tests/integrations."""
 
+import contextlib
 import re
+import runpy
 import subprocess
 import sys
 
@@ -39,6 +41,24 @@ def test_a_mask_that_is_one_token_off_is_named_and_costs_the_form_of_the_answers
     assert faulty <= 1
     assert advised >= 7
     assert re.search(r"warning\[mask-misplaced\].*As advised.*no problems", output, re.DOTALL)
+
+
+def run_here(script, capsys):
+    """It spares the start of another Python."""
+    with contextlib.redirect_stderr(sys.stdout):
+        runpy.run_path(str(kit.ROOT / script))
+    return capsys.readouterr().out
+
+
+def test_pairs_that_hold_their_prompt_twice_train_after_the_advised_fix(capsys):
+    steps = (r"error\[prompt-repeated\]", "Stopped", "no problems in all 48 rows", "◆", "train_loss")
+    assert re.search(".*".join(steps), run_here("examples/dpo_prompt_twice.py", capsys), re.DOTALL)
+
+
+def test_a_blind_reward_sees_the_answers_after_the_advised_fix(capsys):
+    output = run_here("examples/grpo_blind_reward.py", capsys)
+    assert re.search(r"error\[reward-blind\].*Stopped.*no problems.*train_loss", output, re.DOTALL)
+    assert float(re.search(r"'reward': '?([\d.]+)", output)[1]) > 0
 
 
 def test_no_script_is_left_without_a_test():

@@ -40,7 +40,7 @@ class Judge:
                 continue
             earlier = len(problems)
             for item in (item for item in evidence if type(item) is check.evidence):
-                if reason := getattr(item, "unfit", {}).get(check.rule):
+                if (reason := getattr(item, "unfit", {}).get(check.rule)) is not None:
                     unfit[check.rule] = reason
                     continue
                 ran.add(check.rule)
@@ -48,7 +48,7 @@ class Judge:
                 with shielded(report, check.rule):
                     for problem in check.run(item):
                         _add(problems, check.rule, problem, on_other_sides)
-        report.skipped += [Skipped(name, reason) for name, reason in unfit.items() if name not in ran]
+        report.skipped += [Skipped(name, reason) for name, reason in unfit.items() if reason and name not in ran]
         found: list[tuple[Problem, Finding]] = []
         for name, problem in problems:
             with shielded(report, name):

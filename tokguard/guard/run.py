@@ -207,7 +207,8 @@ class Guard:
                 also = unseen_steps(loader)
         if task.raw_in_loader and self._tokenizer and not self.judge.host.sees_every_save:
             self.before_data([split], self.raw_setting(task, args, None, None))
-            also = merged([also, skip("only a guarded trainer sees its handlers", *stages.HANDLERS, *stages.REWARDS)])
+            unseen = stages.REWARDS if task.rewards else ()
+            also = merged([also, skip("only a guarded trainer sees completions and rewards", *unseen)])
         elif task.preparation and not self.judge.host.sees_every_save:
             also = merged([also, skip(OUT_OF_SIGHT, *stages.RAW_ROWS, *stages.HANDLERS)])
         self.after_data(Stage([split], task, args.should_save, also=[also], helpers=helpers), model)

@@ -134,7 +134,8 @@ def padding_trained(sequences: SequenceScan) -> Iterator[Problem]:
     if rows := sequences.marked("padding-trained", "ends"):
         advice: Help = "tokenize without padding, and let the collator pad; or set the labels of the padding to -100"
         if sequences.changed_by_collator("padding-trained"):
-            advice = [f"pad the labels with -100 in {sequences.collation.name}, or ", fixes.OWN_COLLATOR]
+            advice = f"pad the labels with -100 in {sequences.collation.name}"
+            advice = advice if sequences.side else [f"{advice}, or ", fixes.OWN_COLLATOR]
         yield Problem("the model is trained to predict padding", rows=rows, help=advice)
 
 

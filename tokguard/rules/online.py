@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from tokguard.evidence.handlers.fault import HandlerFault
 from tokguard.evidence.rewards.generation import Blindness, Generation, RewardFailure
 from tokguard.evidence.rows.row_set import RowSet
-from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.sequences.prompts import Prompts
 from tokguard.report import Severity
 from tokguard.rules import fixes
@@ -84,7 +83,7 @@ def completions_too_long(generation: Generation) -> Iterator[Problem]:
 
 
 @also(prompt_mismatch)
-def prompts_outside_the_template(prompts: Prompts) -> Iterator[Problem]:
+def prompts_unlike_a_servers(prompts: Prompts) -> Iterator[Problem]:
     if rows := prompts.outside_the_template:
         yield Problem(
             "the server will send another prompt than the one trained on",
@@ -94,14 +93,10 @@ def prompts_outside_the_template(prompts: Prompts) -> Iterator[Problem]:
             "set tokenizer.chat_template to None if the model is served without one",
             blame="either",
         )
-
-
-@also(prompt_mismatch)
-def prompts_end_in_an_answer(scan: RowScan) -> Iterator[Problem]:
-    if scan.columns.answers == "absent":
-        for fault, rows in scan.having("prefill"):
-            advice = "remove that turn; to start the answer, render the prompt with continue_final_message=True"
-            yield Problem(fault.what, advice, rows, blame="either")
+    raw = prompts.sequences.raw
+    for fault, rows in raw.having("prefill") if raw else ():
+        advice = "remove that turn; to start the answer, render the prompt with continue_final_message=True"
+        yield Problem(fault.what, advice, rows, blame="either")
 
 
 @also(handler_error)

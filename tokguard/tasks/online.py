@@ -23,7 +23,8 @@ from tokguard.upstream.families import Family
 
 MOST_ROWS, MOST_LETTERS, _LONGEST = 10_000, 8_000_000, 64
 """Of the prompts that are tokenized ahead."""
-_UNFIT = dict.fromkeys((*ONLY_READ, "truncated", "rows-dropped", "tokenizer-mismatch"), "the rows are prompts")
+_UNFIT = dict.fromkeys((*ONLY_READ, "rows-dropped"), "the rows are prompts")
+_UNFIT |= dict.fromkeys(("truncated", "stop-not-configured", "empty-content", "tokenizer-mismatch"), "")
 _PROMPT = Side("prompt", ("input_ids",), taught=False, unfit=_UNFIT)
 
 
@@ -35,7 +36,7 @@ def task(family: Family, trainer: Any) -> Task:
         return Task(f"{name} whose prompts go through {other}")
     template = Template(trainer.processing_class, sft.training_template(trainer))
     preparation = partial(_tokenized, template, online.adds_special_tokens(trainer))
-    return Task(name, _find_columns, preparation, raw_in_loader=True, causal=True)
+    return Task(name, _find_columns, preparation, raw_in_loader=True, rewards=True, causal=True)
 
 
 def _find_columns(rows: Rows, args: Any, formatted: bool, template: bool) -> Columns:

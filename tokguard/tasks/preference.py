@@ -25,7 +25,7 @@ from tokguard.upstream.pairs import Tokenized
 _OF_MASKS = dict.fromkeys(
     ("labels-misaligned", "mask-ignored", "mask-misplaced"), "the rows of a preference bring no masks"
 )
-_SCORED = dict.fromkeys((*ONLY_READ, "truncated"), "a reward model only reads its rows")
+_SCORED = dict.fromkeys((*ONLY_READ, "truncated"), "a reward model only reads its rows") | {"empty-content": ""}
 _SIDES = {
     "dpo": [Side(name, ("prompt_ids", f"{name}_ids"), unfit=_OF_MASKS) for name in ("chosen", "rejected")],
     "kto": [Side("answer", ("prompt_ids", "completion_ids"), unfit=_OF_MASKS)],

@@ -34,5 +34,6 @@ class Task:
     """
     raw_in_loader: bool = False
     """Nothing is prepared, so the dataloader has the rows as the user passed them."""
+    rewards: bool = False
     causal: bool = False
     """The model learns the next token, so the tokenizer needs an EOS."""

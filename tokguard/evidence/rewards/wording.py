@@ -55,7 +55,9 @@ def wording_of(function: Any) -> Wording:
         elif isinstance(value, types.FunctionType):
             if value is function or is_own(value) or value.__module__ == home:
                 waiting += [*_read(value, found), *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        elif callable(value) and not isinstance(value, type) and (value is function or is_own(type(value))):
+        elif isinstance(value, type):
+            waiting += filter(inspect.isfunction, vars(value).values()) if is_own(value) else ()
+        elif value is function or is_own(type(value)):
             members = {**vars(type(value)), **getattr(value, "__dict__", {})}
             waiting += [member for name, member in members.items() if name == "__call__" or not name.startswith("__")]
     return found

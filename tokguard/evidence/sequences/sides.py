@@ -30,7 +30,7 @@ class Side:
     start: int | None = None
     """The id that a decoder starts from. With one, the ids are the row's labels."""
     unfit: Mapping[str, str] = field(default_factory=dict)
-    """The rules that do not apply to it, each with the reason."""
+    """The rules that do not apply to it, each with the reason. That is empty where other evidence stands in."""
     in_halves: bool = True
 
     def of(self, rows: Rows) -> Rows:
