@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.update(
@@ -12,12 +13,23 @@ os.environ.update(
 )
 
 import pytest
+import torch
 from hypothesis import settings
 
 pytest_plugins = ["command_line"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+# A dataloader that the collector finds waits so long for each of its workers, in place of 5 s.
+torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
+
+
+@pytest.fixture(autouse=True)
+def _spare_the_collector():
+    """Trainers collect garbage, which takes half a second if it has to look through all that is imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

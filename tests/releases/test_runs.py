@@ -6,9 +6,11 @@ import transformers as hf
 from trl import SFTTrainer
 
 from tokguard import GuardedSFTTrainer, GuardError, TokGuardCallback
+from tokguard.upstream import families
 
 import kit
 from rules.trials import CHATML, FILLER, MASKING, chatty, ids_of, small
+from tasks import runs
 
 STOPS = {2, 5}
 
@@ -160,3 +162,27 @@ def test_a_fault_stops_the_start(rule, streamed):
     with pytest.raises(GuardError) as raised:
         GuardedSFTTrainer(**kit.sft(tok, rows.to_iterable_dataset() if streamed else rows, **options))
     assert 5 in kit.finding(raised.value.report, rule).rows
+
+
+SINCE = {"dpo": (0, 29), "reward": (0, 29), "kto": (1, 8), "grpo": (0, 19), "rloo": (0, 22)}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", SINCE)
+def test_each_task_works_from_its_release_on_and_is_skipped_before(family):
+    known = kit.release("trl") >= SINCE[family]
+    assert families.is_known(family) == known
+    if family in families.ONLINE and known:
+        rows = kit.dataset(runs.asking)
+        runs.assert_quiet(family, chatty(), rows, reward_funcs=runs.in_content, train=True)
+        assert kit.alarms(runs.judged(family, chatty(), rows, reward_funcs=runs.in_text, train=True)) == {
+            "reward-blind"
+        }
+    elif family in families.PAIRED:
+        rows = kit.dataset(
+            runs.whole_chats, swap={4: runs.whole_chats(4) | {"rejected": runs.whole_chats(4)["chosen"]}}
+        )
+        report = runs.judged(family, chatty(), rows, train=True)
+        assert [found.rows for found in report.findings if found.rule == "pair-identical"] == [(4,)] * known
+        assert (kit.alarms(report) - {"pair-identical"}, report.complete) == (set(), known)
+        assert known or "an older way" in dict(report.skipped)["pair-identical"]

@@ -13,7 +13,7 @@ from tokguard.upstream import families
 import kit
 from rules import trials
 
-knows_pairs = pytest.mark.skipif(not families.is_known("dpo"), reason="this TRL prepares pairs in an older way")
+knows_pairs = pytest.mark.skipif(not families.is_known("kto"), reason="this TRL prepares pairs in an older way")
 ONLINE = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 8}
 
 

@@ -83,13 +83,6 @@ def test_a_sound_run_has_the_bare_weights_and_resumes(family, lora):
     assert Path("run/checkpoint-2/tokguard.json").exists()
 
 
-@pytest.mark.skipif(families.is_known("dpo"), reason="this TRL is not an older one")
-def test_on_an_older_trl_the_pairs_are_skipped_with_the_reason():
-    report = runs.judged("dpo", trials.chatty(), kit.dataset(runs.chats), train=True)
-    assert (trials.rules_in(report), report.complete) == ([], False)
-    assert "an older way" in dict(report.skipped)["pair-identical"]
-
-
 def test_a_plain_trainer_is_checked_when_it_is_built_and_its_last_save_is_sealed():
     tok = trials.small()
 

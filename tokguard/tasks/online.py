@@ -55,7 +55,8 @@ def _tokenized(template: Template, frames: bool, rows: Rows, args: Any, _: Colla
             with suppress(Exception):  # The rules on raw rows name those that cannot be rendered.
                 string = isinstance(row["prompt"], str)
                 text = row["prompt"] if string else _rendered(template, row["prompt"], args)
-                ids[position] = {"input_ids": template.tokenizer.encode(text, add_special_tokens=string and frames)}
+                whole = template.tokenizer.encode(text, add_special_tokens=string and frames)
+                ids[position] = {"input_ids": whole[-(online.prompt_limit(args) or 0) :]}
     some = f"{len(ids):,} of {rows.total:,} prompts, the longest among them"
     held = HeldRows(dict(sorted(ids.items())), rows.coverage() if len(ids) == rows.total else some)
     collation = Collation(Collator(_as_a_batch, on_request=True), held, 1)

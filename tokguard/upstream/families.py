@@ -59,6 +59,7 @@ def is_known(family: Family) -> bool:
         trainer = trainer_class(family)
         if family in ONLINE:
             return hasattr(trainer, "_calculate_rewards")
-        return _COLUMN_OF_IDS[family] in inspect.getsource(trainer._prepare_dataset)
+        prepare = trainer._prepare_dataset
+        return prepare.__module__.startswith("trl.trainer.") and _COLUMN_OF_IDS[family] in inspect.getsource(prepare)
     except (AttributeError, ImportError, OSError, RuntimeError, TypeError):
         return False

@@ -64,6 +64,11 @@ def reads_its_own_prompts(trainer: Any) -> str | None:
     return "rollout_func" if getattr(trainer, "rollout_func", None) else None
 
 
+def prompt_limit(args: Any) -> int | None:
+    """Older releases keep so many tokens of a prompt's end."""
+    return getattr(args, "max_prompt_length", None)
+
+
 def adds_special_tokens(trainer: Any) -> bool:
     """To a prompt that is a string."""
     return hasattr(trainer, "_tokenize_prompts")
