@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tokguard.guard.saving import save_tokenizer
     from tokguard.guard.tokenizer import check_tokenizer, fix_tokenizer
     from tokguard.integrations.callback import TokGuardCallback
+    from tokguard.integrations.installed import install
     from tokguard.integrations.trl.classes import guarded
     from tokguard.integrations.trl.mixin import GuardMixin
     from tokguard.integrations.trl.trainer import GuardedSFTTrainer
@@ -35,6 +36,7 @@ __all__ = [
     "fix_tokenizer",
     "guarded",
     "guarded_map",
+    "install",
     "per_row",
     "save_tokenizer",
 ]
@@ -58,6 +60,7 @@ _LAZY = {
     "fix_tokenizer": "guard.tokenizer",
     "guarded": "integrations.trl.classes",
     "guarded_map": "mapping",
+    "install": "integrations.installed",
     "per_row": "mapping",
     "save_tokenizer": "guard.saving",
 }

@@ -6,8 +6,9 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from tokguard.launch.settings import Settings
 from tokguard.report import Severity
 from tokguard.rules import RULES
 from tokguard.text import unknown
@@ -54,3 +55,19 @@ class GuardConfig(BaseModel):
 
 def as_config(value: GuardConfig | Mapping[str, Any] | None) -> GuardConfig:
     return GuardConfig.model_validate({} if value is None else value)
+
+
+def configured(own: GuardConfig | Mapping[str, Any] | None) -> GuardConfig:
+    """For a run, which also has the settings of `install()` and `tokguard run`."""
+    config, settings = as_config(own), Settings.inherited()
+    return config if settings is None else as_config(settings.around(checked_keys(config)))
+
+
+def checked_keys(given: GuardConfig | Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are set, as plain values. Raises a ValueError of one line."""
+    try:
+        return as_config(given).model_dump(mode="json", exclude_unset=True, warnings=False)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise ValueError(f"{place}{': ' * bool(place)}{first['msg'].removeprefix('Value error, ')}") from None

@@ -112,7 +112,11 @@ ADVICE = {
         SAME,
         "check that the text of --response_template is in these rows, as tokens",
     ),
-    "OWN_COLLATOR": (OWN_COLLATOR, ANOTHER_PLUGIN, SAME),
+    "PAD_LABELS": (
+        f"pad the labels with -100 in DataCollatorForCompletionOnlyLM, or {OWN_COLLATOR}",
+        ANOTHER_PLUGIN,
+        SAME,
+    ),
     "PADDING_COLLATOR": (OR_SEQ2SEQ, ANOTHER_PLUGIN, SAME),
     "COLLATOR_THAT_KEEPS_STOP": (
         OR_SEQ2SEQ,
@@ -165,7 +169,7 @@ def test_a_hosts_words_use_only_the_values_that_the_rule_gives():
     def fields(text):
         return {field for _, field, _, _ in Formatter().parse(text) if field}
 
-    for words in (host_module("axolotl").WORDS, host_module("fms").WORDS, command_line.WORDS):
+    for words in (*(host_module(host).WORDS for host in ("axolotl", "fms", "llamafactory")), command_line.WORDS):
         assert [fix.name for fix, text in words.items() if not fields(text) <= fields(fix.text)] == []
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
+from tokguard import Report, check_checkpoint
+
 import folders
 import kit
 
@@ -47,13 +49,18 @@ def stripping(folder):
     return {token["content"] for token in tokens if token["lstrip"] or token["rstrip"]}
 
 
-def on_two_ranks(module, *line):
-    """`torchrun -m module`, on loopback. Gives the exit code and the output."""
+def torchrun():
+    """With two processes, on loopback."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    torchrun = f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    command = [sys.executable, "-m", *torchrun.split(), "-m", module, *line]
+    line = f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    return [sys.executable, "-m", *line.split()]
+
+
+def on_two_ranks(module, *line):
+    """`torchrun -m module`. Gives the exit code and the output."""
+    command = [*torchrun(), "-m", module, *line]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=os.environ | {"ACCELERATE_USE_CPU": "true"}, **pipes) as process:
         try:
@@ -65,3 +72,21 @@ def on_two_ranks(module, *line):
 
 def copy_examples():
     shutil.copytree(kit.ROOT / "examples", "examples")
+
+
+def run_guarded(*line, timeout=400, **variables):
+    """`tokguard run`, with this environment's commands on the path."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = [sys.executable, "-m", "tokguard", "run", *line]
+    env = os.environ | {"PATH": path} | variables
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=env)
+
+
+def stored_report(folder="out"):
+    return Report.from_json(Path(folder, "tokguard-report.json").read_text())
+
+
+def assert_sealed(*saves):
+    for save in saves:
+        assert Path(save, "tokguard.json").is_file()
+        assert not kit.alarms(check_checkpoint(save))

@@ -12,6 +12,7 @@ from tokguard.cli.diff import diff
 from tokguard.cli.explain import explain
 from tokguard.cli.fix import fix
 from tokguard.cli.preview import preview
+from tokguard.cli.run import ITS_OWN_OPTIONS, run
 from tokguard.cli.run_options import MORE_FILES
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ app = typer.Typer(
 app.command(context_settings=MORE_FILES)(check)
 app.command(context_settings=MORE_FILES)(clean)
 app.command(context_settings=MORE_FILES)(preview)
+app.command(context_settings=ITS_OWN_OPTIONS)(run)
 for command in (fix, diff, explain):
     app.command()(command)
 

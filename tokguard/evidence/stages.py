@@ -18,7 +18,8 @@ from tokguard.evidence.rows.data_file import DataFile
 from tokguard.evidence.rows.images import Images
 from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.sequences.collation import CollatorFailure
-from tokguard.evidence.sequences.dropped_rows import DroppedRows
+from tokguard.evidence.sequences.dropped_rows import DroppedRows, RefusedRows
+from tokguard.evidence.sequences.host_template import DefaultSystem, ExportedTemplate
 from tokguard.evidence.sequences.image_tokens import ImageTokens
 from tokguard.evidence.sequences.overlap import Overlap
 from tokguard.evidence.sequences.preferences import Preferences
@@ -47,6 +48,7 @@ OF_SOME_TASKS = (Preferences, Prompts, Images, ImageTokens, HelperFacts, *REWARD
 EVENTS = (
     *(Unchecked, FlagsInRows, SpoiledFlags, DataFile, DroppedRows, CollatorFailure, Overlap),
     *(PromptEnding, Damage, Resave, AdapterStops, SaveFailure, WriteFailure, Unwritten),
+    *(RefusedRows, DefaultSystem, ExportedTemplate),
 )
 """These are judged where they arise, and no stage lists their rules as skipped."""
 

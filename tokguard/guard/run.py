@@ -98,6 +98,26 @@ class Guard:
         """Whether the training rows are yet to be found, in the dataloader."""
         return not self._seen_by_host
 
+    @property
+    def tokenizer(self) -> TokenizerGuard | None:
+        return self._tokenizer
+
+    @property
+    def holds_verdict(self) -> bool:
+        return self._run_report.holds_verdict
+
+    def hold_verdict(self) -> None:
+        """Until `give_verdict`, for a script that may change its rows between the constructor and `train`."""
+        self._run_report.holds_verdict = True
+
+    def give_verdict(self) -> None:
+        self._run_report.give_verdict()
+
+    def take_over(self, tokenizer: TokenizerGuard | None) -> None:
+        """Go on with what another guard has learned of the tokenizer, and done to it."""
+        if tokenizer:
+            self._tokenizer, self._processing_class = tokenizer.under(self.judge), tokenizer.processing_class
+
     @contextmanager
     def hook(self, *rules: str) -> Iterator[None]:
         """Around all that a host's event sets off, so that only a `GuardError` leaves it. By default, of the rows."""
@@ -125,9 +145,9 @@ class Guard:
         if folder:
             self._run_report.keep_in(str(folder))
 
-    def stopped_by(self, error: GuardError) -> None:
-        """Record what has stopped the run outside of its stages, and was printed there."""
-        self._run_report.note(error.report, quietly=True)
+    def recall(self, report: Report) -> None:
+        """Record what has been printed elsewhere."""
+        self._run_report.note(report, quietly=True)
 
     def adopt(self, processing_class: Any) -> None:
         """Name the run's tokenizer or processor. Anything else, such as an image processor, is left alone."""
@@ -197,6 +217,8 @@ class Guard:
     def forget_rows(self) -> None:
         """The dataset, the collator or the model has been replaced since the verdict."""
         self._seen_by_host = False
+        if self.holds_verdict:
+            self._run_report.drop_verdict()
 
     def after_loader(self, task: Task, loader: Any, args: Any, model: Any, helpers: Sequence[Helper] = ()) -> None:
         """`after_data` for the rows of the training dataloader. Each run that starts has its own."""

@@ -28,10 +28,14 @@ class RunReport:
         self._before_training_set: Report | None = None
         self.rows_judged = False
         self._file: ReportFile | None = None
+        self.holds_verdict = False
+        """The script may yet change what is trained, so the verdict is neither told nor acted on."""
+        self._held: Report | None = None
 
     @property
     def so_far(self) -> Report:
-        return self.report if self.rows_judged else replace(self.report, complete=False)
+        report = self.report if self._held is None else merged([self.report, self._held])
+        return report if self.rows_judged else replace(report, complete=False)
 
     def keep_in(self, folder: str) -> None:
         if self._judge.host.console and (self._file is None or self._file.folder != folder):
@@ -55,9 +59,29 @@ class RunReport:
         self, stage: Report, *, last: bool = False, crash: BaseException | None = None, before_any_update: bool = False
     ) -> None:
         """End a stage on all ranks at once. The `last` gives the verdict. The findings explain the `crash`."""
-        ranks = current_ranks()
-        parts = ranks.gather(stage)
+        parts = current_ranks().gather(stage)
         stage = replace(merged(parts), summary=max((part.summary for part in parts), key=len))
+        if last and self.holds_verdict:
+            self._held = stage
+        else:
+            self._tell(stage, last=last, crash=crash, before_any_update=before_any_update)
+
+    def give_verdict(self) -> None:
+        """It stays held if it stops the run, which may be started again."""
+        if self._held is not None:
+            self._tell(self._held, last=True)
+        self.holds_verdict, self._held = False, None
+
+    def drop_verdict(self) -> None:
+        """Repairs that were made on the way to it stand."""
+        held, self._held = self._held or Report(), None
+        self.report = self._before_training_set or self.report
+        self.note(Report([finding for finding in held.findings if finding.fixed]), quietly=current_ranks().rank != 0)
+
+    def _tell(
+        self, stage: Report, *, last: bool, crash: BaseException | None = None, before_any_update: bool = False
+    ) -> None:
+        ranks = current_ranks()
         stops = not stage.ok and self._judge.stops and (not self._started or before_any_update or crash is not None)
         self.note(stage, quietly=ranks.rank != 0)
         console = self._judge.host.console

@@ -46,7 +46,7 @@ def _replace_tokenizer(tokenizer: Any, folder: Path, fresh: dict[str, bytes], ju
     files, report = old.edited({**dict.fromkeys(stale), **fresh}), Report()
     with shielded(report, *SAVE_RULES):
         verified = verify(tokenizer, files, judge)
-        files = verified.files.edited({SEAL: verified.seal.stopping_at(_stop_ids(old)).to_bytes()})
+        files = verified.files.edited({SEAL: verified.seal.stopping_at(stop_ids_in(old)).to_bytes()})
         report = verified.report
     writing.write(folder, files.edits)
     with suppress(OSError):
@@ -54,7 +54,7 @@ def _replace_tokenizer(tokenizer: Any, folder: Path, fresh: dict[str, bytes], ju
     return report
 
 
-def _stop_ids(files: Files) -> list[int]:
+def stop_ids_in(files: Files) -> list[int]:
     try:
         stored, seal = stored_stop_ids(files), Seal.read(files)
     except (Unreadable, TypeError, ValueError):  # Damage in other files is for check_checkpoint to name.

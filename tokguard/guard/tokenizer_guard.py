@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import os
@@ -23,6 +24,7 @@ from tokguard.evidence.tokenizer.flags import FlagsInRows, SpoiledFlags
 from tokguard.evidence.tokenizer.prompt_ending import PromptEnding
 from tokguard.evidence.tokenizer.template import Template
 from tokguard.guard.judge import Judge, shielded, skip
+from tokguard.guard.saving import stop_ids_in
 from tokguard.guard.tokenizer import check_behaviour, judge_flags, mend_flags, probe_copy, with_repairs
 from tokguard.guard.verification import SAVE_RULES, CannotSave, Verified, mended_save, verify
 from tokguard.repair import edits, writing
@@ -43,13 +45,18 @@ class TokenizerGuard:
 
     def __init__(self, processing_class: Any, judge: Judge) -> None:
         self.tokenizer = text_tokenizer(processing_class)
-        self._processing_class, self._judge = processing_class, judge
+        self.processing_class, self._judge = processing_class, judge
         self._repaired: FlagTable = {}
         self._judged: tuple[FlagTable, Report] | None = None
         self._trained_flags: FlagTable | None = None
         self._trained: Seal | None = None
         self._settings_to_keep: dict[str, Any] = {}
         self._known_saves: dict[str, Verified] = {}
+
+    def under(self, judge: Judge) -> TokenizerGuard:
+        other = copy.copy(self)
+        other._judge = judge
+        return other
 
     def repair_flags(self) -> Report:
         """Call it before any data is tokenized."""
@@ -140,7 +147,7 @@ class TokenizerGuard:
                 repeated = self._known_saves.get(_fingerprint(files))
                 verified = repeated or self._verified(files, where=str(path))
                 stops, generation = self._keep_stop_ids(model)
-                seal = verified.seal.stopping_at(_stop_ids(model))
+                seal = verified.seal.stopping_at(stop_ids_in(files) if model is None else _stop_ids(model))
                 with writing.locked(path, wait=_LONGEST_WAIT):
                     writing.write(path, {**verified.files.edits, **generation, SEAL: seal.to_bytes()})
             except Unreadable as error:
@@ -158,12 +165,12 @@ class TokenizerGuard:
         settings = getattr(_unwrapped(model), "config", None)
         if hasattr(settings, "to_json_file") and not weights.is_adapter(_unwrapped(model)):
             settings.to_json_file(folder / MODEL)  # type: ignore[union-attr]
-        return mended_save(self._processing_class, folder, self._judge)
+        return mended_save(self.processing_class, folder, self._judge)
 
     def _verified(self, files: Files, where: str | None = None) -> Verified:
         """Files that were seen before need no reload: they get the same repairs."""
         if (key := _fingerprint(files)) not in self._known_saves:
-            verified = self._known_saves[key] = verify(self._processing_class, files, self._judge, where)
+            verified = self._known_saves[key] = verify(self.processing_class, files, self._judge, where)
             if verified.files.edits:
                 repaired = replace(verified, files=files, report=Report(problems(verified.report)))
                 self._known_saves[_fingerprint(verified.files)] = repaired
@@ -171,7 +178,7 @@ class TokenizerGuard:
 
     def _changed_since_training(self, where: str) -> Report:
         with probe_copy(self.tokenizer) as twin:
-            template = getattr(self._processing_class, "chat_template", None)
+            template = getattr(self.processing_class, "chat_template", None)
             twin.chat_template = template or twin.chat_template
             changes = self._trained.mismatches(twin) if self._trained else []
         return self._judge(Reloaded("trained", changes), where=where)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,7 @@ from tokguard.report import Report
 from tokguard.upstream.tokenizer import text_tokenizer, undisturbed, unsavable_arguments
 
 SAVE_RULES = rules_on(*stages.SAVE)
+_SAVING = ContextVar("saving", default=False)
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,19 @@ class Verified:
     report: Report
 
 
+@contextmanager
+def saving() -> Iterator[bool]:
+    """Around a save that the caller verifies. Says whether it is the outermost one."""
+    outermost = not _SAVING.get()
+    token = _SAVING.set(True)
+    try:
+        yield outermost
+    finally:
+        _SAVING.reset(token)
+
+
 def plain_save(processing_class: Any, folder: Path) -> None:
-    with undisturbed():
+    with undisturbed(), saving():
         try:
             processing_class.save_pretrained(str(folder))
         except Exception as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from tokguard.config import GuardConfig, as_config
+from tokguard.config import GuardConfig, configured
 from tokguard.evidence import stages
 from tokguard.guard.judge import Judge, rules_on, shielded
 from tokguard.guard.run import Guard
@@ -31,7 +31,7 @@ class TokGuardCallback(TrainerCallback):
     """
 
     def __init__(self, tokenizer: Any = None, config: GuardConfig | Mapping[str, Any] | None = None) -> None:
-        self._guard = Guard(Judge(as_config(config), _ALONE))
+        self._guard = Guard(Judge(configured(config), _ALONE))
         self._evaluated: set[object] = set()
         if tokenizer is not None:
             self._guard.adopt(tokenizer)
@@ -46,6 +46,14 @@ class TokGuardCallback(TrainerCallback):
         callback = cls()
         callback._guard = guard
         return callback
+
+    def _hand_over_to(self, guard: Guard) -> None:
+        """That of a guarded trainer, which does this callback's work and more."""
+        if guard is not self._guard:
+            if not guard.has_tokenizer:
+                guard.take_over(self._guard.tokenizer)
+            guard.recall(Report(self._guard.report.findings))
+            self._guard = guard
 
     @property
     def report(self) -> Report:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tokguard.guard.run import Guard
-from tokguard.guard.verification import SAVE_RULES
+from tokguard.guard.verification import SAVE_RULES, saving
 
 
 @contextmanager
@@ -15,7 +15,8 @@ def verified_save(trainer: Any, guard: Guard, folder: str | None) -> Iterator[No
     """Around `save_model`, which also writes each checkpoint and what `push_to_hub` uploads."""
     with guard.hook(*SAVE_RULES):
         guard.before_save()
-    yield
+    with saving():
+        yield
     with guard.hook(*SAVE_RULES):
         if trainer.args.should_save:
             guard.after_save(folder or trainer.args.output_dir, trainer.model)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
-from tokguard.config import GuardConfig, as_config
+from tokguard.config import GuardConfig, configured
 from tokguard.evidence.handlers.calls import Handler, MapCalls
 from tokguard.guard.handlers import StreamGuard, Verdicts, run_map
 from tokguard.guard.judge import Judge
@@ -28,7 +28,7 @@ def guarded_map(
     A sound handler gives the same rows and cache fingerprint as `map`. It is called a few extra times beforehand.
     On a stream, the checks run as the rows are read.
     """
-    return map_under(Judge(as_config(guard)), dataset, handler, *map_args, **map_kwargs)
+    return map_under(Judge(configured(guard)), dataset, handler, *map_args, **map_kwargs)
 
 
 def map_under(judge: Judge, data: Any, handler: Any, /, *map_args: Any, **map_kwargs: Any) -> Any:

@@ -76,11 +76,12 @@ LOWER_LIMIT = Fix("lower-limit", "set max_length to {length:,}")
 RAISE_SOME_LIMIT = Fix("raise-some-limit", "raise the length limit")
 CHECK_ROWS = Fix("check-rows", "check the roles, the answers and the masks of these rows")
 CHECK_MARKER = Fix("check-marker", "check that the marker which {collator} looks for is in these rows, as tokens")
-OWN_COLLATOR = Fix("own-collator", "remove data_collator=..., so that TRL's own collator pads by position")
+_OWN_COLLATOR = "remove data_collator=..., so that TRL's own collator pads by position"
 PADDING_COLLATOR = Fix(
-    "padding-collator", f"{OWN_COLLATOR.text} (in a plain Trainer, pass labels and use DataCollatorForSeq2Seq)"
+    "padding-collator", f"{_OWN_COLLATOR} (in a plain Trainer, pass labels and use DataCollatorForSeq2Seq)"
 )
 COLLATOR_THAT_KEEPS_STOP = Fix("collator-that-keeps-stop", PADDING_COLLATOR.text)
+PAD_LABELS = Fix("pad-labels", "pad the labels with -100 in {collator}, or " + _OWN_COLLATOR)
 UNMASK_STOP = Fix("unmask-stop", "include {stop} in the mask; in a chat template, move it inside {{% generation %}}")
 APPEND_STOP = Fix("append-stop", "append {stop} to each row when you tokenize it")
 

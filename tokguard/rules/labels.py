@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tokguard.evidence.rows.row_set import NO_ROWS, RowSet
 from tokguard.evidence.sequences.collation import CollatorFailure
-from tokguard.evidence.sequences.dropped_rows import DroppedRows
+from tokguard.evidence.sequences.dropped_rows import DroppedRows, RefusedRows
 from tokguard.evidence.sequences.endings import ends_in_masked_stop, without_stop
 from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.evidence.sequences.unwanted import unwanted_turns
@@ -15,6 +15,8 @@ from tokguard.report import Blame, Severity
 from tokguard.rules import fixes
 from tokguard.rules.declare import Problem, Scale, also, rule
 from tokguard.rules.fixes import Fix, Help
+
+_PROMPT_CUT = "the prompt is cut by itself, so it loses its end and the header of the answer"
 
 
 @rule("collator-error")
@@ -135,7 +137,7 @@ def padding_trained(sequences: SequenceScan) -> Iterator[Problem]:
         advice: Help = "tokenize without padding, and let the collator pad; or set the labels of the padding to -100"
         if sequences.changed_by_collator("padding-trained"):
             advice = f"pad the labels with -100 in {sequences.collation.name}"
-            advice = advice if sequences.side else [f"{advice}, or ", fixes.OWN_COLLATOR]
+            advice = advice if sequences.side else fixes.PAD_LABELS.of(collator=sequences.collation.name)
         yield Problem("the model is trained to predict padding", rows=rows, help=advice)
 
 
@@ -144,7 +146,8 @@ def rows_dropped(sequences: SequenceScan) -> Iterator[Problem]:
     """Preparation removed rows without a word.
 
     TRL drops a row that has nothing left to learn, usually because its prompt alone fills `max_length`. A reward
-    trainer drops every pair with a side that is longer.
+    trainer drops every pair with a side that is longer. LLaMA-Factory drops a row with a role that it does not
+    know, with turns that do not alternate, or without an answer.
     """
     if (rows := sequences.dropped) and sequences.preparation.drops_long:
         longest = max(side.longest for side in sequences.sides)
@@ -161,6 +164,11 @@ def rows_left_out(dropped: DroppedRows) -> Iterator[Problem]:
         yield Problem(f"rows are dropped, since they are longer than {dropped.limit:,} tokens", rows=rows, help=advice)
     if rows := dropped.without_targets:
         yield Problem("rows are dropped, since nothing in them is trained on", fixes.or_remove(fixes.CHECK_ROWS), rows)
+
+
+@also(rows_dropped)
+def rows_refused(refused: RefusedRows) -> Iterator[Problem]:
+    yield Problem(f"rows are dropped, since {refused.reason}", refused.cure, refused.rows, blame="rows")
 
 
 @rule("no-targets", Scale.SHARE)
@@ -193,6 +201,7 @@ def truncated(sequences: SequenceScan) -> Iterator[Problem]:
         yield Problem(
             f"rows lose their {'start' if keep_end else 'end'} at {limit:,} tokens",
             rows=rows,
+            cause=_PROMPT_CUT if sequences.preparation.cuts_prompts else None,
             help=_longer(sequences, *fixes.or_remove("shorten these rows")),
             blame="either",
             at_most=Severity.ERROR if sequences.teaches_answers and not keep_end else Severity.WARNING,

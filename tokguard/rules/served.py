@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tokguard.evidence.rows.scan import RowScan
+from tokguard.evidence.sequences.host_template import DefaultSystem, ExportedTemplate
 from tokguard.evidence.sequences.overlap import Overlap
 from tokguard.evidence.sequences.served import Mismatch, Served
 from tokguard.report import Blame, Severity
@@ -40,6 +41,22 @@ def prompt_mismatch(served: Served) -> Iterator[Problem]:
             explains=_OF_A_FORMAT if found.kind in ("bare", "format", "opening", "header") else (),
             blame="either" if found.kind in ("merged", "declared") or not served.conversations else "set-up",
         )
+
+
+@also(prompt_mismatch)
+def default_system_differs(default: DefaultSystem) -> Iterator[Problem]:
+    yield Problem(
+        "rows without a system prompt are trained with one that a server will not send",
+        rows=default.rows,
+        excerpts=[("trained", repr(default.trained)), ("served", repr(default.served) if default.served else "none")],
+        help=default.cure,
+        at_most=Severity.NOTE if default.chosen else Severity.WARNING,
+    )
+
+
+@also(prompt_mismatch)
+def exported_template_differs(exported: ExportedTemplate) -> Iterator[Problem]:
+    yield Problem(f"{exported.file} writes another prompt than the trained tokenizer's template", help=exported.cure)
 
 
 def _of_a_mismatch(found: Mismatch, served: Served) -> tuple[str, Help]:

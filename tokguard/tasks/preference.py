@@ -26,7 +26,7 @@ _OF_MASKS = dict.fromkeys(
     ("labels-misaligned", "mask-ignored", "mask-misplaced"), "the rows of a preference bring no masks"
 )
 _SCORED = dict.fromkeys((*ONLY_READ, "truncated"), "a reward model only reads its rows") | {"empty-content": ""}
-_SIDES = {
+SIDES = {
     "dpo": [Side(name, ("prompt_ids", f"{name}_ids"), unfit=_OF_MASKS) for name in ("chosen", "rejected")],
     "kto": [Side("answer", ("prompt_ids", "completion_ids"), unfit=_OF_MASKS)],
     "reward": [Side(name, (f"{name}_ids",), taught=False, unfit=_SCORED) for name in ("chosen", "rejected")],
@@ -78,7 +78,7 @@ def _holds(row: dict[str, Any], name: str) -> bool:
 
 def _in_a_loader(family: Family, rows: Rows, args: Any, collator: Collator, training: bool) -> Preparation:
     """TRL may have dropped or moved any row on the way."""
-    sides = _SIDES[family]
+    sides = SIDES[family]
     if image_column(rows.columns) and sides[0].columns[-1] not in rows.columns:
         return replace(images.in_a_loader(rows, args, collator, training), sides=sides)
     bare = sft.bare_collator(collator.function)
@@ -109,7 +109,7 @@ def observed(family: Family, seen: Tokenized, given: int, args: Any, collator: C
     chosen, rejected = (StoredRows(whole.select(at, keep_in_memory=True)) for at in places)
     return replace(
         _in_a_loader(family, chosen, args, collator, True),
-        sides=[replace(_SIDES["kto"][0], name=name, in_halves=False) for name in ("chosen", "rejected")],
+        sides=[replace(SIDES["kto"][0], name=name, in_halves=False) for name in ("chosen", "rejected")],
         rejected_rows=rejected,
         numbered=True,
         dropped=np.flatnonzero(np.isin(places[0], dropped) | np.isin(places[1], dropped)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 from functools import cache
 from typing import Any, Literal, cast
 
@@ -26,7 +27,18 @@ def family_of(kind: type) -> Family | None:
     for parent in kind.__mro__:
         if parent.__module__.startswith("trl.") and (found := _CLASS.fullmatch(parent.__name__)):
             return cast(Family, found[1].lower())
-    return None
+    return _in_the_place_of(kind)
+
+
+def is_stand_in(kind: type) -> bool:
+    """A trainer that a library has put in the place of TRL's, and that does not inherit from it."""
+    inherits = any(each.__module__.startswith("trl.") and _CLASS.fullmatch(each.__name__) for each in kind.__mro__)
+    return not inherits and _in_the_place_of(kind) is not None
+
+
+def _in_the_place_of(kind: type) -> Family | None:
+    bound = getattr(sys.modules.get("trl"), "__dict__", {})
+    return next((family for family, name in NAMES.items() if bound.get(f"{name}Trainer") in kind.__mro__), None)
 
 
 def is_trls(kind: type) -> bool:

@@ -1,9 +1,12 @@
-"""Standing in for a name of a host, for a while."""
+"""Standing in for a name of a host, for a while or for good."""
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 
@@ -16,3 +19,12 @@ def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None
         yield
     finally:
         setattr(owner, name, original)
+
+
+def replace_in_its_package(module: ModuleType, name: str, wrap: Callable[[Any], Any]) -> None:
+    """The function becomes `wrap(original)`, also in the script and the package's modules that have imported it."""
+    original, package = getattr(module, name), module.__name__.partition(".")[0]
+    wrapped = functools.wraps(original)(wrap(original))
+    for place, holder in list(sys.modules.items()):
+        if place.partition(".")[0] in (package, "__main__") and getattr(holder, "__dict__", {}).get(name) is original:
+            setattr(holder, name, wrapped)

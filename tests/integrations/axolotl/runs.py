@@ -1,23 +1,13 @@
-"""Runs axolotl's commands, each in a process of its own, since axolotl patches the libraries that it uses.
+"""Runs axolotl's commands, each in a process of its own, since axolotl patches the libraries that it uses."""
 
-The processes are forked from a server that has imported axolotl once.
-"""
-
-import gc
 import importlib.util
-import multiprocessing
-import os
-import pickle
 import sys
-import traceback
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pytest
 import yaml
 
-from integrations import tiny
+from integrations import forked, tiny
 
 PLUGIN = "tokguard.integrations.axolotl.TokGuardPlugin"
 QUICK = {
@@ -43,29 +33,9 @@ LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 8, "lora_target_modules": 
 needs_axolotl = pytest.mark.skipif(not importlib.util.find_spec("axolotl"), reason="axolotl is not installed")
 
 
-@dataclass
-class Outcome:
-    value: Any
-    error: str | None
-    """The exception's class and text."""
-    output: str
-
-    @property
-    def report(self):
-        return self.value
-
-
 def in_a_process(function, *arguments):
-    context = multiprocessing.get_context("forkserver")
-    preloaded = ["axolotl.cli.config", "axolotl.cli.preprocess", "axolotl.train", "axolotl.core.builders", "pytest"]
-    context.set_forkserver_preload(preloaded)
-    process = context.Process(target=_call, args=(function, arguments))
-    process.start()
-    process.join(240)
-    process.kill()
-    output = Path("output.txt").read_text()
-    assert process.exitcode == 0, output[-3000:]
-    return Outcome(*pickle.loads(Path("outcome.pickle").read_bytes()), output)
+    preloaded = ["axolotl.cli.config", "axolotl.cli.preprocess", "axolotl.train", "axolotl.core.builders"]
+    return forked.call(function, *arguments, preloaded=preloaded, finally_=_report if function is _command else None)
 
 
 def configure(**settings):
@@ -98,21 +68,7 @@ def _command(name):
     importlib.import_module(f"axolotl.cli.{name}").do_cli("config.yml")
 
 
-def _call(function, arguments):
-    with open("output.txt", "w") as output:
-        for descriptor in (1, 2):
-            os.dup2(output.fileno(), descriptor)
-    # Workers that are spawned would import everything again.
-    multiprocessing.set_start_method("fork", force=True)
-    gc.freeze()  # axolotl collects garbage at every save, which would take most of the time.
-    value = error = None
-    try:
-        value = function(*arguments)
-    except Exception as raised:
-        traceback.print_exc()
-        error = f"{type(raised).__name__}: {raised}"
-    if function is _command:
-        from axolotl.integrations.base import PluginManager
+def _report():
+    from axolotl.integrations.base import PluginManager
 
-        value = getattr(PluginManager.get_instance().plugins.get(PLUGIN), "report", None)
-    Path("outcome.pickle").write_bytes(pickle.dumps((value, error)))
+    return getattr(PluginManager.get_instance().plugins.get(PLUGIN), "report", None)

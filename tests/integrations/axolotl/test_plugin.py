@@ -13,8 +13,6 @@ import yaml
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from tokguard import check_checkpoint
-
 import folders
 import kit
 from integrations import tiny
@@ -76,12 +74,6 @@ def prepared_text():
     return AutoTokenizer.from_pretrained("out").batch_decode(list(load_from_disk(str(newest))["input_ids"]))
 
 
-def assert_sealed(*saves):
-    for save in saves:
-        assert Path(save, "tokguard.json").is_file()
-        assert not kit.alarms(check_checkpoint(save))
-
-
 def tokguard(*line):
     return subprocess.run([sys.executable, "-m", "tokguard", *line], capture_output=True, text=True, timeout=120)
 
@@ -101,7 +93,7 @@ def test_a_sound_run_raises_no_alarm_and_ends_with_the_same_weights(case):
     assert not run.report.findings
     assert run.output.count("tokguard: no problems in all 24 rows") == 1
     assert tiny.weights("out") == tiny.weights("bare") != {}
-    assert_sealed(*SAVES)
+    tiny.assert_sealed(*SAVES)
 
 
 def test_of_the_common_types_in_one_run_only_those_in_another_format_draw_a_warning():
@@ -129,7 +121,7 @@ def test_a_pretraining_stream_raises_no_alarm(packing):
     assert not kit.alarms(report)
     assert report.complete
     assert ("rows that the run read" if packing else "rows of a stream") in report.checked[0]
-    assert_sealed(*SAVES)
+    tiny.assert_sealed(*SAVES)
 
 
 def test_the_padding_of_a_packed_stream_is_not_taken_for_a_masked_row():
@@ -164,7 +156,7 @@ def test_a_preference_run_gets_the_tokenizer_and_save_checks():
     report = succeeding("train", datasets=[pairs | {"type": "chatml.intel", "split": "train"}], rl="dpo", **LORA).report
     assert not kit.alarms(report)
     assert ("no-targets", "this is a preference or reward run") in report.skipped
-    assert_sealed(*SAVES)
+    tiny.assert_sealed(*SAVES)
     assert not tiny.stripping("out")
 
 
@@ -178,7 +170,7 @@ def test_flags_are_repaired_before_tokenizing_and_an_older_cache_is_not_used():
     assert "Loading prepared dataset from disk" in run.output
     assert not kit.alarms(run.report)
     assert all("<|done|>\n<|turn|>" in text for text in prepared_text())
-    assert_sealed(*SAVES)
+    tiny.assert_sealed(*SAVES)
     assert not any(map(tiny.stripping, SAVES))
     assert folders.contents("model") == base
     (copy,) = Path("prepared/tokguard").iterdir()
@@ -204,7 +196,7 @@ def test_flags_are_repaired_beside_new_and_renamed_tokens():
     assert not any(map(tiny.stripping, SAVES))
     assert not any(b"prepared/tokguard" in file.read_bytes() for file in Path("out").rglob("*.json"))
     shutil.rmtree("out/tokenizer")  # axolotl's working copy for the overrides.
-    assert_sealed(*SAVES)
+    tiny.assert_sealed(*SAVES)
 
 
 def test_without_repair_the_rows_that_the_flags_changed_stop_the_run():
@@ -307,7 +299,7 @@ def test_an_untrained_terminator_is_stopped_and_the_advised_keys_cure_it():
     settings |= advice(kit.finding(stopped("train", **settings).report, "stop-not-trained"))
     settings |= advice(kit.finding(succeeding("train", **settings).report, "stop-not-configured"))
     assert not kit.alarms(succeeding("train", **settings).report)
-    assert_sealed("out")
+    tiny.assert_sealed("out")
 
 
 def test_a_split_marker_is_stopped_and_the_advised_keys_cure_it():
@@ -357,7 +349,7 @@ def test_the_early_save_is_sealed_before_step_one():
         sys.path.pop()
     assert outcome.error.startswith("TypeError")
     assert not tiny.weights("out")
-    assert_sealed("out")
+    tiny.assert_sealed("out")
 
 
 @pytest.mark.parametrize(
@@ -453,7 +445,7 @@ def test_two_ranks_share_one_repaired_copy_and_one_report_and_a_slow_one_spoils_
     assert code == 0, output[-3000:]
     assert output.count("fixed[token-flags]") == output.count("tokguard: no problems") == 1
     assert len(list(Path("prepared/tokguard").iterdir())) == 1
-    assert_sealed(*SAVES)
+    tiny.assert_sealed(*SAVES)
 
 
 def _parameters():
@@ -485,4 +477,12 @@ def test_the_example_runs_through_the_real_commands(monkeypatch):
     done = subprocess.run(["bash", "examples/axolotl/run.sh"], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
     assert done.stderr.count("tokguard: no problems in all") == 2
-    assert_sealed("out/axolotl", "out/axolotl/checkpoint-2", "out/axolotl/merged")
+    tiny.assert_sealed("out/axolotl", "out/axolotl/checkpoint-2", "out/axolotl/merged")
+
+
+def test_tokguard_run_needs_no_plugins_line():
+    configure(datasets=chats(), plugins=None)
+    done = tiny.run_guarded("axolotl", "train", "config.yml", "--launcher", "python")
+    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    assert done.stderr.count("tokguard:") == done.stderr.count("tokguard: no problems in all 24 rows of") == 1
+    tiny.assert_sealed("out", "out/checkpoint-2")

@@ -17,7 +17,7 @@ from tuning import sft_trainer
 from tuning.config import configs, peft_config
 from tuning.data.data_handlers import DataHandler, DataHandlerType
 
-from tokguard import GuardConfig, GuardError, check_checkpoint, per_row
+from tokguard import GuardConfig, GuardError, per_row
 from tokguard.integrations import fms
 from tokguard.upstream import fms as inside
 
@@ -111,12 +111,6 @@ def command(line, monkeypatch):
     runpy.run_module("tokguard.integrations.fms", run_name="__main__")
 
 
-def assert_sealed(*folders):
-    for folder in folders:
-        assert Path(folder, "tokguard.json").is_file()
-        assert not kit.alarms(check_checkpoint(folder))
-
-
 SOUND = {
     "input and output": lambda: (in_file(pair_row), {}),
     "text": lambda: (in_file(text_row, **TEXT), {}),
@@ -135,7 +129,7 @@ def test_a_sound_run_raises_no_alarm_and_ends_with_the_same_weights(case):
     assert not kit.alarms(trainer.guard_report)
     assert trainer.guard_report.checked[0].startswith("all 24 rows")
     assert tiny.weights("run/checkpoint-2") == tiny.weights("bare/checkpoint-2") != {}
-    assert_sealed("run/checkpoint-1", "run/checkpoint-2")
+    tiny.assert_sealed("run/checkpoint-1", "run/checkpoint-2")
 
 
 def test_flags_are_repaired_before_the_handlers_tokenize():
@@ -148,7 +142,7 @@ def test_flags_are_repaired_before_the_handlers_tokenize():
     assert kit.finding(trainer.guard_report, "token-flags").fixed
     assert not kit.alarms(trainer.guard_report)
     sft_trainer.save("final", trainer, None)
-    assert_sealed("run/checkpoint-2", "final")
+    tiny.assert_sealed("run/checkpoint-2", "final")
     assert tiny.stripping("bare/checkpoint-2")
     assert not tiny.stripping("final")
 
@@ -258,7 +252,7 @@ def test_a_pad_token_that_masks_the_stop_token_is_stopped_and_the_advice_cures_i
         command([*line, "--tokenizer_name_or_path", "model"], monkeypatch)
     assert "drop --tokenizer_name_or_path" in Path("error.log").read_text()
     command(line, monkeypatch)
-    assert_sealed("final")
+    tiny.assert_sealed("final")
 
 
 def test_a_split_marker_is_stopped_and_the_advised_flag_cures_it():
@@ -276,7 +270,7 @@ def test_a_frozen_new_token_is_stopped_and_the_advised_flag_cures_it(monkeypatch
     advice = Path("error.log").read_text().partition("train the embeddings: ")[2].split()
     assert advice == ["--modules_to_save", "embed_tokens", "lm_head"]
     command([*line, *advice], monkeypatch)
-    assert_sealed("final")
+    tiny.assert_sealed("final")
 
 
 def test_the_configuration_reaches_handlers_and_trainer():
@@ -317,7 +311,7 @@ def test_the_command_exits_with_the_user_error_code_and_logs_no_row(monkeypatch)
     assert "error[" in Path("error.log").read_text()
     assert "Secret" not in Path("error.log").read_text()
     command([*line, "--tokguard", "{on_error: warn}"], monkeypatch)
-    assert_sealed("final")
+    tiny.assert_sealed("final")
 
 
 def test_a_typo_in_the_json_configuration_is_a_user_error(monkeypatch):
@@ -348,7 +342,7 @@ def test_the_command_runs_on_two_ranks_and_reports_once():
     code, output = tiny.on_two_ranks("tokguard.integrations.fms", *FLAGS.split(), "--ddp_backend", "gloo")
     assert code == 0, output[-3000:]
     assert output.count("fixed[token-flags]") == output.count("tokguard: no problems") == 1
-    assert_sealed("final")
+    tiny.assert_sealed("final")
 
 
 @pytest.mark.slow
@@ -360,4 +354,16 @@ def test_the_examples_run(line, output, monkeypatch):
     done = subprocess.run([program, f"examples/fms/{script}"], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
     assert "tokguard: no problems in all" in done.stderr
-    assert_sealed(f"{output}/final")
+    tiny.assert_sealed(f"{output}/final")
+
+
+@pytest.mark.parametrize("limit", [32, 512])
+def test_tokguard_run_guards_its_own_command(limit):
+    tiny.model(spoiled=True, chat=False)
+    tiny.jsonl("rows.jsonl", lambda i: {"input": "Secret " * 40, "output": f"Secret {i}"})
+    done = tiny.run_guarded("python", "-m", "tuning.sft_trainer", *FLAGS.split(), "--max_seq_length", str(limit))
+    report = tiny.stored_report("run")
+    assert (done.returncode, bool(kit.alarms(report))) == ((1, True) if limit == 32 else (0, False)), done.stderr[-4000:]
+    assert folders.fixed(report) == {"token-flags"}
+    assert limit > 32 or "--max_seq_length" in report.findings[0].help
+    tiny.assert_sealed(*["final"] * (limit > 32))

@@ -51,6 +51,8 @@ class Inspector:
     template: Template | None
     nulls_stay: bool = False
     """The template is given the keys that are null."""
+    rendered: bool = True
+    """False where the host writes the conversations without the template."""
 
     def inspect(self, row: Row) -> tuple[set[Fault], Hashable]:
         """The row's faults, and its shape if it is a conversation that can be rendered."""

@@ -151,7 +151,7 @@ def _scan_side(
     rows: Rows, inspector: Inspector, formatter: Formatting | None, parts: Sequence[_Found], render_every_row: bool
 ) -> RowScan:
     found = _Found(RowsByKey(part.faults for part in parts), RowsByKey(part.shapes for part in parts))
-    if inspector.template is not None:
+    if inspector.template is not None and inspector.rendered:
         _Renderer(rows, inspector, found).render_shapes(every_row=render_every_row)
     read = inspector.columns_read(rows)
     if formatter and inspector.columns.kind == "formatted":

@@ -1,4 +1,4 @@
-"""The rows that a host tokenized and then removed."""
+"""The rows that a host has removed."""
 
 from __future__ import annotations
 
@@ -13,3 +13,12 @@ class DroppedRows:
     without_targets: RowSet
     limit: int
     longest: int
+
+
+@dataclass(frozen=True)
+class RefusedRows:
+    """Those that a host leaves out before it tokenizes, all for one reason."""
+
+    rows: RowSet
+    reason: str
+    cure: str

@@ -35,6 +35,10 @@ class Preparation:
     sees_dropped: bool = False
     longest_before: int = 0
     """The longest row that the host cut before the scan, if it tells."""
+    cut_before: Positions | None = None
+    """The rows that it cut, if it tells. Whatever else is wrong with them is taken for an effect of that."""
+    cuts_prompts: bool = False
+    """Some of those have lost the end of their prompt."""
     uncut: bool = False
     """The scanned rows are as long as they were tokenized."""
     demands: Demands = field(default_factory=Demands)

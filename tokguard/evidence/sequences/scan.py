@@ -150,6 +150,8 @@ class SequenceScan:
         if not self.collated and self.collation.watched:
             return self.row_set(NO_ROWS)
         without = np.union1d(without, self.preparation.dropped)
+        if self.preparation.cut_before is not None:
+            without = np.union1d(without, self.preparation.cut_before)
         if not name.startswith("labels-"):  # Whatever a collator makes of such rows is only an effect.
             without = np.union1d(without, self._measures.marks["labels-uneven"])
         own = _except(self._measures.marks[name], without)
@@ -212,6 +214,8 @@ class SequenceScan:
         """Rows that are cut by max_length, or that stop short at a length limit because they were cut before."""
         if self.in_pieces:
             return NO_ROWS
+        if self.preparation.cut_before is not None:
+            return self.preparation.cut_before
         cut, measures = self.measures.marks["cut"], self.measures
         if self.side or (self.preparation.uncut and self.raw and self.raw.columns.kind != "tokens"):
             return cut

@@ -1,10 +1,8 @@
-"""Findings in axolotl's terms: its YAML keys in the help, and the rows as the user's files number them."""
+"""Findings in axolotl's terms: its YAML keys in the help."""
 
 from __future__ import annotations
 
 import io
-from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 
 from rich.console import Console
@@ -13,12 +11,8 @@ from tokguard.evidence.sequences.preparation import Preparation
 from tokguard.guard.ranks import launched_first
 from tokguard.host import Host
 from tokguard.render.terminal import console
-from tokguard.report import Finding, with_rows
 from tokguard.rules import fixes
 from tokguard.upstream import axolotl
-
-Numbering = Callable[[int], tuple[str, int] | None]
-"""From a position among the scanned rows to the dataset and the row that it came from, if that is known."""
 
 _ANOTHER_PLUGIN = "check the collator, if another plugin supplies it"
 _CHAT_TEMPLATE = "use `type: chat_template`; or save the format of these rows as the template, with `chat_template:`"
@@ -37,7 +31,7 @@ WORDS = {
     fixes.LOWER_LIMIT: "set `sequence_len:` to {length:,}",
     fixes.RAISE_SOME_LIMIT: "raise `sequence_len:`",
     fixes.CHECK_ROWS: "check the answers of these rows and `roles_to_train:`",
-    fixes.OWN_COLLATOR: _ANOTHER_PLUGIN,
+    fixes.PAD_LABELS: _ANOTHER_PLUGIN,
     fixes.PADDING_COLLATOR: _ANOTHER_PLUGIN,
     fixes.COLLATOR_THAT_KEEPS_STOP: _ANOTHER_PLUGIN,
     fixes.UNMASK_STOP: 'set `eot_tokens: ["{stop}"]`, and leave `train_on_eos:` at `turn`',
@@ -59,33 +53,6 @@ def _terminal() -> Console:
 
 AXOLOTL = Host(WORDS, console=_terminal)
 """For the user's own rows, whose numbers are right as they are."""
-
-
-class RowNumbers:
-    """Of rows that axolotl has merged, shuffled and filtered. A dataset that was not added has none."""
-
-    def __init__(self) -> None:
-        self._numberings: dict[str | None, Numbering] = {}
-
-    def add(self, where: str | None, numbering: Numbering) -> None:
-        self._numberings[where] = numbering
-
-    def renumber(self, where: str | None, position: int) -> int | None:
-        place = self._place(where, position)
-        return place[1] if place else None
-
-    def locate(self, finding: Finding) -> Finding:
-        by_dataset: dict[str, list[int]] = defaultdict(list)
-        for dataset, row in filter(None, (self._place(finding.where, position) for position in finding.all_rows)):
-            by_dataset[dataset].append(row)
-        if not by_dataset:
-            return with_rows(finding, [])
-        first, *others = by_dataset
-        more = [("also in", f"{name}: {', '.join(map(str, sorted(by_dataset[name])[:8]))}") for name in others]
-        return replace(with_rows(finding, by_dataset[first]), details=(("rows of", first), *more, *finding.details))
-
-    def _place(self, where: str | None, position: int) -> tuple[str, int] | None:
-        return self._numberings[where](position) if where in self._numberings else None
 
 
 def in_the_loader(pieces: bool, preparation: Preparation) -> Preparation:

@@ -16,9 +16,9 @@ from tokguard.evidence.sequences.preparation import Preparation
 from tokguard.evidence.sequences.scan import OUT_OF_SIGHT
 from tokguard.guard.judge import Judge, rules_on, shielded
 from tokguard.guard.splits import EVALUATION, Split
-from tokguard.integrations.axolotl.host import RowNumbers
 from tokguard.integrations.axolotl.raw import entries
 from tokguard.integrations.axolotl.row_origins import RowOrigins
+from tokguard.integrations.numbering import RowNumbers
 from tokguard.report import Report, Skipped, merged
 from tokguard.tasks.sft import inferred
 

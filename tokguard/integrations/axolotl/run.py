@@ -11,7 +11,7 @@ from typing import Any
 from datasets import Dataset
 from torch import nn
 
-from tokguard.config import as_config
+from tokguard.config import GuardConfig, configured
 from tokguard.evidence import Unchecked
 from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.sequences.collation import Collator
@@ -19,11 +19,15 @@ from tokguard.guard.judge import Judge, skip
 from tokguard.guard.run import Guard, Stage
 from tokguard.guard.verification import SAVE_RULES
 from tokguard.integrations.axolotl.cache import PreparedCache
-from tokguard.integrations.axolotl.callback import guard_trainer
-from tokguard.integrations.axolotl.host import AXOLOTL, RowNumbers, in_the_loader
+from tokguard.integrations.axolotl.host import AXOLOTL, in_the_loader
 from tokguard.integrations.axolotl.prepared import Prepared
 from tokguard.integrations.axolotl.raw import check_raw, entries
 from tokguard.integrations.axolotl.tokenizer_copy import repair_flags
+from tokguard.integrations.built_trainer import guard_trainer
+from tokguard.integrations.installed.trainers import build_next_trainer_as
+from tokguard.integrations.numbering import RowNumbers
+from tokguard.integrations.trl.mixin import GuardMixin
+from tokguard.launch import trail
 from tokguard.report import Report, Skipped, merged
 from tokguard.rules import RULES
 from tokguard.tasks import task_of
@@ -39,7 +43,7 @@ _WITHOUT_MISTRAL_COMMON = "set `tokenizer_use_mistral_common: false`, if the mod
 class Run:
     def __init__(self, cfg: Any, *, preprocess: bool = False) -> None:
         self._cfg, self._preprocess, self._numbers = cfg, preprocess, RowNumbers()
-        self._config = as_config(dict(cfg.tokguard or {}))
+        self._config = configured(_chosen(dict(cfg.tokguard or {})))
         pieces = bool(cfg.pretraining_dataset) or any(entry.type == "completion" for _, entry in entries(cfg))
         host = replace(AXOLOTL, locate=self._numbers.locate, renumber=self._numbers.renumber)
         host = replace(host, prepared=partial(in_the_loader, pieces))
@@ -58,6 +62,9 @@ class Run:
 
     def before_data(self) -> None:
         cfg, judge = self._cfg, Judge(self._config, AXOLOTL)
+        trail.leave("guarded")
+        if not self._preprocess:
+            build_next_trainer_as(lambda called: called)
         with self.guard.timed():
             tokenizer = axolotl.load_tokenizer(cfg)
             flags = Report() if self._out_of_reach else repair_flags(cfg, tokenizer, judge)
@@ -82,7 +89,7 @@ class Run:
     def attach(self, trainer: Any) -> None:
         self.close()
         guard, self.has_trainer = self.guard, True
-        if self._out_of_reach:
+        if self._out_of_reach or isinstance(trainer, GuardMixin):
             return
         if trainer.args.should_save:
             self._model = trainer.model
@@ -151,6 +158,11 @@ class Run:
             with suppress(ValueError):
                 return axolotl.chat_strategy(self._cfg, entry, tokenizer).prompter.chat_template
         return None
+
+
+def _chosen(block: dict[str, Any]) -> dict[str, Any]:
+    """axolotl fills in the defaults, which would outrank the project's settings."""
+    return GuardConfig.model_validate(block).model_dump(exclude_defaults=True, warnings=False)
 
 
 def _holds_tokens(dataset: Any) -> bool:

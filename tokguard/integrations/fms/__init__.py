@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tuning import sft_trainer
-
-from tokguard.config import GuardConfig, as_config
+from tokguard.config import GuardConfig, configured
 from tokguard.integrations.fms.run import guarding
 
 __all__ = ["train"]
@@ -18,5 +16,7 @@ def train(*args: Any, guard: GuardConfig | Mapping[str, Any] | None = None, **kw
 
     The trainer that it returns has `guard_report`, and goes on verifying its saves.
     """
-    with guarding(as_config(guard)):
+    from tuning import sft_trainer  # Under `tokguard run`, this package loads while that module does.
+
+    with guarding(configured(guard)):
         return sft_trainer.train(*args, **kwargs)

@@ -10,7 +10,7 @@ from tuning import sft_trainer
 from tuning.utils.config_utils import get_json_config
 from tuning.utils.error_logging import USER_ERROR_EXIT_CODE, write_termination_log
 
-from tokguard.config import as_config
+from tokguard.config import configured
 from tokguard.integrations.fms.run import guarding
 
 
@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--tokguard", nargs="?", const="{}")
     own, sys.argv[1:] = parser.parse_known_args()
     try:
-        config = as_config(yaml.safe_load(own.tokguard) if own.tokguard else get_json_config().get("tokguard"))
+        config = configured(yaml.safe_load(own.tokguard) if own.tokguard else get_json_config().get("tokguard"))
     except (ValueError, yaml.YAMLError) as error:
         message = f"tokguard cannot read its settings: {error}"
         print(message, file=sys.stderr)

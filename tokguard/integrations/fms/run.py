@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial, partialmethod
+from types import ModuleType
 from typing import Any
 
-from tokguard.config import GuardConfig
+from tokguard.config import GuardConfig, configured
 from tokguard.guard.judge import Judge
 from tokguard.guard.ranks import current_ranks
 from tokguard.guard.run import Guard
 from tokguard.integrations.fms.handlers import guarded_filter_step, guarded_map_step
 from tokguard.integrations.fms.host import FMS
+from tokguard.integrations.installed.trainers import build_next_trainer_as
 from tokguard.integrations.trl.mixin import GuardMixin
+from tokguard.launch import trail
 from tokguard.report import GuardError
 from tokguard.upstream import fms, sft
-from tokguard.upstream.patching import replaced
+from tokguard.upstream.patching import replace_in_its_package, replaced
+
+_inside = ContextVar("inside", default=False)
 
 
 @contextmanager
@@ -24,11 +30,39 @@ def guarding(config: GuardConfig) -> Iterator[None]:
     """Inside the block, one call of fms's `train` is guarded."""
     guard = Guard(Judge(config, FMS))
     with ExitStack() as patches:
+        patches.callback(_inside.reset, _inside.set(True))
         patches.enter_context(replaced(*fms.data_step(), partial(_after_repair, guard)))
-        patches.enter_context(replaced(*fms.map_step(), partial(guarded_map_step, guard.judge)))
-        patches.enter_context(replaced(*fms.filter_step(), partial(guarded_filter_step, guard.judge)))
+        patches.enter_context(_handlers_under(guard.judge))
         for place in fms.trainer_classes():
             patches.enter_context(replaced(*place, partial(_guarded_trainer, guard)))
+        yield
+
+
+def guard_its_command(module: ModuleType) -> None:
+    """The command runs its module as `__main__`, so the guard starts from the data step that this imports."""
+    replace_in_its_package(module, "process_dataargs", _starting_a_guard)
+
+
+def _starting_a_guard(process: Callable[..., Any]) -> Callable[..., Any]:
+    def start_and_process(*args: Any, **kwargs: Any) -> Any:
+        if _inside.get():
+            return process(*args, **kwargs)
+        guard = Guard(Judge(configured(None), FMS))
+        trail.leave("guarded")
+        with _handlers_under(guard.judge):
+            result = _after_repair(guard, process)(*args, **kwargs)
+        build_next_trainer_as(partial(_guarded_trainer, guard))
+        return result
+
+    return start_and_process
+
+
+@contextmanager
+def _handlers_under(judge: Judge) -> Iterator[None]:
+    with (
+        replaced(*fms.map_step(), partial(guarded_map_step, judge)),
+        replaced(*fms.filter_step(), partial(guarded_filter_step, judge)),
+    ):
         yield
 
 
@@ -43,12 +77,12 @@ def _after_repair(guard: Guard, process: Callable[..., Any]) -> Callable[..., An
             with sft.barriers_kept_on_error() if current_ranks().size > 1 else nullcontext():
                 return process(data_args, tokenizer, *args, **kwargs)
         except GuardError as error:
-            guard.stopped_by(error)
+            guard.recall(error.report)
             raise
         except ValueError as error:
             if (hidden := _guard_error_behind(error)) is None:
                 raise
-        guard.stopped_by(hidden)
+        guard.recall(hidden.report)
         raise hidden
 
     return repair_and_process

@@ -10,17 +10,21 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from transformers import Trainer, TrainingArguments
 
-from tokguard.config import GuardConfig, as_config
+from tokguard.config import GuardConfig, configured
 from tokguard.evidence.sequences.collation import Collator
 from tokguard.evidence.sequences.scan import SequenceScan
 from tokguard.guard.judge import Judge, rules_on
 from tokguard.guard.run import Guard, Stage
 from tokguard.integrations.callback import TokGuardCallback
+from tokguard.integrations.own_saves import follow_saves, has_its_own_save
 from tokguard.integrations.saves import verified_push, verified_save
 from tokguard.integrations.trl.preparation import TrlPreparation
 from tokguard.integrations.trl.rewards import Rewards
 from tokguard.integrations.trl.signature import constructor_like
+from tokguard.integrations.trl.tokenizers import tokenizer_of, tokenizer_of_the_script
 from tokguard.isolation.code import is_own
+from tokguard.launch import trail
+from tokguard.launch.settings import Settings
 from tokguard.render.preview import Preview, preview_rows
 from tokguard.report import GuardError, Report
 from tokguard.tasks import NO_TEXT, before_the_trainer, helpers_of, task_of
@@ -42,13 +46,25 @@ class GuardMixin(_Trainer):
             cls.__init__ = constructor_like(GuardMixin.__init__, super().__init__)  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, guard: GuardConfig | Mapping[str, Any] | Guard | None = None, **kwargs: Any) -> None:
+        self._construct_guarded(args, kwargs, guard, verdict_at_train=families.is_stand_in(type(self)))
+
+    def _construct_guarded(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        guard: GuardConfig | Mapping[str, Any] | Guard | None,
+        *,
+        verdict_at_train: bool,
+    ) -> None:
         # Our own hosts pass the guard that they have started.
-        self._guard = guard if isinstance(guard, Guard) else Guard(Judge(as_config(guard)))
+        self._guard = guard if isinstance(guard, Guard) else _new_guard(guard, [*args, *kwargs.values()])
         settings = _settings_among([*args, *kwargs.values()])
         self._guard_family = family = families.family_of(type(self)) or families.family_of(type(settings))
-        self._guard_preparation = preparation = TrlPreparation(self._guard, family)
+        self._guard_preparation = preparation = TrlPreparation(self._guard, family, families.is_stand_in(type(self)))
         self._guard_rewards, self._guard_built = Rewards(self._guard), False
         self._guard_task = NO_TEXT
+        if self._guard.judge.host.console:
+            trail.leave("guarded")
         with self._guard.hook():
             self._guard.keep_report_in(getattr(settings, "output_dir", None))
             if family:
@@ -66,22 +82,28 @@ class GuardMixin(_Trainer):
             with self._guard.hook():
                 self._explain_failed_start([*args, *kwargs.values()], formatter, error)
             raise
-        self._guard_built, self._guard_checked = True, self._guarded_parts()
-        self.add_callback(TokGuardCallback._of(self._guard))
         with self._guard.hook():
+            self._guard_built, self._guard_checked = True, self._guarded_parts()
+            callbacks = self.callback_handler.callbacks
+            callbacks[:] = [each for each in callbacks if not isinstance(each, TokGuardCallback)]
+            super().add_callback(TokGuardCallback._of(self._guard))
             self._guard.keep_report_in(self.args.output_dir)
-            self._guard.adopt(self.processing_class)
+            self._guard.adopt(tokenizer_of(self))
+            if verdict_at_train:
+                self._guard.hold_verdict()
+                if not self._guard.has_tokenizer:
+                    self._guard.adopt(tokenizer_of_the_script(self.model))
+            if self._guard.judge.host.console and (
+                verdict_at_train or Settings.inherited() or has_its_own_save(self.processing_class)
+            ):
+                follow_saves(self._guard, self.model)
             if any(map(is_own, sft.loss_functions(self))):
                 self._guard.expect_own_loss()
             if family not in families.PAIRED:
                 self._guard_task = task_of(self.model, self.args, self)
             template = sft.training_template(self)
-            preparation.check_raw(self._guard.raw_setting(self._guard_task, self.args, formatter, template))
-            # A trainer that builds its own dataloader may collate in its own way, so it is judged once that exists.
-            loader = type(self).get_train_dataloader
-            usual = loader is Trainer.get_train_dataloader or (family in families.ONLINE and sft.is_trls_own(loader))
-            if usual and self.train_dataset is not None and preparation.can_check(self.train_dataset):
-                self._check_prepared(self.train_dataset, self.eval_dataset)
+            preparation.check_raw(preparation.raw_setting(self._guard_task, self.args, formatter, template))
+            self._check_training_rows()
 
     @property
     def guard_report(self) -> Report:
@@ -99,12 +121,21 @@ class GuardMixin(_Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with self._guard.hook():
-            if list(map(id, self._guarded_parts())) != list(map(id, self._guard_checked)):
-                self._guard.forget_rows()
+            self._judge_what_stands()
         with self._explaining_crashes():
             return super().train(*args, **kwargs)
 
+    def add_callback(self, callback: Any) -> None:
+        """A trainer is guarded once."""
+        if isinstance(callback, TokGuardCallback):
+            callback._hand_over_to(self._guard)
+        elif callback is not TokGuardCallback:
+            super().add_callback(callback)
+
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._guard.hook():
+            if self._guard.holds_verdict:
+                self._judge_what_stands()
         with self._explaining_crashes():
             return super().evaluate(*args, **kwargs)
 
@@ -182,7 +213,7 @@ class GuardMixin(_Trainer):
         for candidate in (*given, sft.loaded_tokenizer(self)):
             if not self._guard.has_tokenizer:
                 self._guard.adopt(candidate)
-        setting = self._guard.raw_setting(self._guard_task, _settings_among(given), formatter, None)
+        setting = self._guard_preparation.raw_setting(self._guard_task, _settings_among(given), formatter, None)
         self._guard_preparation.check_raw(setting, crash=error)
 
     @contextmanager
@@ -200,6 +231,23 @@ class GuardMixin(_Trainer):
         settings = getattr(self.data_collator, "__dict__", {}).values()
         return self.train_dataset, transform, self.data_collator, *settings, self.processing_class, self.model
 
+    def _judge_what_stands(self) -> None:
+        if list(map(id, self._guarded_parts())) != list(map(id, self._guard_checked)):
+            self._guard.forget_rows()
+            if self._guard.holds_verdict:
+                self._guard_checked = self._guarded_parts()
+                self._guard.adopt(tokenizer_of(self))
+                self._guard_preparation.check_again()
+                self._check_training_rows()
+        self._guard.give_verdict()
+
+    def _check_training_rows(self) -> None:
+        # A trainer that builds its own dataloader may collate in its own way, so it is judged once that exists.
+        loader, online = type(self).get_train_dataloader, self._guard_family in families.ONLINE
+        usual = loader is Trainer.get_train_dataloader or (online and sft.is_trls_own(loader))
+        if usual and self.train_dataset is not None and self._guard_preparation.can_check(self.train_dataset):
+            self._check_prepared(self.train_dataset, self.eval_dataset)
+
     def _check_prepared(self, train: Any, evaluation: Any) -> None:
         own_batches = is_own(sft.sampler_method(self))
         collator = Collator(
@@ -212,6 +260,16 @@ class GuardMixin(_Trainer):
         splits, report = self._guard_preparation.splits(task, train, evaluation, self.args, collator)
         stage = Stage(splits, task, self.args.should_save, template, [report], helpers_of(self))
         self._guard.after_data(stage, self.model)
+
+
+def _new_guard(config: GuardConfig | Mapping[str, Any] | None, arguments: list[Any]) -> Guard:
+    """It goes on from a TokGuardCallback among the trainer's arguments."""
+    listed = (item for value in arguments if isinstance(value, list) for item in value[:100])
+    callback = next((item for item in listed if isinstance(item, TokGuardCallback)), None)
+    guard = Guard(Judge(configured(callback._guard.judge.config if callback and config is None else config)))
+    if callback:
+        callback._hand_over_to(guard)
+    return guard
 
 
 def _settings_among(arguments: list[Any]) -> Any:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import datasets
 
-from tokguard.evidence import Unchecked
+from tokguard.evidence import Unavailable, Unchecked
 from tokguard.evidence.rows.table import HeldRows, StoredRows
 from tokguard.evidence.sequences.collation import Collator
 from tokguard.evidence.sequences.measure import TOKEN_COLUMNS
@@ -55,9 +55,18 @@ class _Entry:
 
 
 class TrlPreparation:
-    def __init__(self, guard: Guard, family: Family | None) -> None:
-        self.guard, self._family = guard, family
+    def __init__(self, guard: Guard, family: Family | None, stand_in: bool) -> None:
+        self.guard, self._family, self._stand_in = guard, family, stand_in
         self._entries: list[_Entry] = []
+
+    def raw_setting(self, task: Task, args: Any, formatter: Any, template_source: str | None) -> RawSetting:
+        if self._stand_in and formatter is not None:
+            task, formatter = replace(task, columns=_formatted_in_its_own_way), None
+        return self.guard.raw_setting(task, args, formatter, template_source)
+
+    def check_again(self) -> None:
+        for entry in self._entries:
+            entry.checked = False
 
     def receive(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Find the datasets among a trainer's arguments.
@@ -70,9 +79,9 @@ class TrlPreparation:
         entry = self._admit(train, None) if isinstance(train, _DATASETS) else None
         for key, rows in _by_key(evaluation) if _holds_rows(evaluation) else ():
             self._admit(rows, evaluation_set(key))
-        if entry is None or entry.split.rows or self._family != "sft" or not loaders.takes_filters(train):
+        if entry is None or entry.split.rows or self._family != "sft" or self._stand_in:
             return args, kwargs
-        if Reach(loaders.source_of(train)).holds_iterator:
+        if loaders.takes_filters(train) and Reach(loaders.source_of(train)).holds_iterator:
             entry.given, entry.tapped = self.guard.watching.training.tap_raw(train, one_shot=True), True
         kwargs = kwargs | {"train_dataset": entry.given} if "train_dataset" in kwargs else kwargs
         return tuple(entry.given if value is train else value for value in args), kwargs
@@ -101,13 +110,13 @@ class TrlPreparation:
         entry = setting = None
         with self.guard.hook():
             if known := self._to_prepare(dataset, name):
-                setting = self.guard.raw_setting(SFT, args, formatter, template_source)
+                setting = self.raw_setting(SFT, args, formatter, template_source)
                 self.check_raw(setting)
                 entry, known.packing = known, packing
         if entry is None or setting is None:
             return prepare(dataset, args, packing, formatter)
         with sft.barriers_kept_on_error() if current_ranks().size > 1 else nullcontext():
-            if storage.is_stream(dataset):
+            if storage.is_stream(dataset) and not self._stand_in:
                 self._prepare_stream(entry, prepare, setting, repeatable)
             elif not repeatable or not self._prepare_in_two_steps(entry, prepare, setting):
                 entry.final = self._explained(entry, setting, lambda: prepare(dataset, args, packing, formatter))
@@ -129,7 +138,8 @@ class TrlPreparation:
 
     def can_check(self, dataset: Any) -> bool:
         """A stream that TRL did not prepare can only be followed from its dataloader."""
-        if not storage.is_stream(dataset) or any(entry.final is dataset for entry in self._entries):
+        followed = not self._stand_in and any(entry.final is dataset for entry in self._entries)
+        if followed or not storage.is_stream(dataset):
             return True
         return self._family in families.ONLINE
 
@@ -289,6 +299,11 @@ class TrlPreparation:
             entry.split.given(dataset)
         self._entries.append(entry)
         return entry
+
+
+def _formatted_in_its_own_way(*_: Any) -> NoReturn:
+    """Unsloth gives the formatter batches."""
+    raise Unavailable("this trainer calls formatting_func in its own way, so only its results are checked")
 
 
 def _together(step: Callable[[], Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The guard's callbacks and its watch on saves, on a trainer that axolotl has built."""
+"""The guard's callbacks and its watch on saves, on a trainer that a host has built."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from transformers import TrainerCallback
 from tokguard.guard.run import Guard
 from tokguard.integrations.callback import TokGuardCallback
 from tokguard.integrations.saves import verified_push, verified_save
+from tokguard.launch import trail
 
 
-def guard_trainer(trainer: Any, guard: Guard, on_start: Callable[[], None]) -> None:
+def guard_trainer(trainer: Any, guard: Guard, on_start: Callable[[], None] | None = None) -> None:
     """What `GuardMixin` does by inheritance. Another plugin may have chosen the trainer's class."""
+    trail.leave("guarded")
     save_model, push = trainer.save_model, trainer._push_from_checkpoint
 
     def save_and_verify(output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -26,7 +28,8 @@ def guard_trainer(trainer: Any, guard: Guard, on_start: Callable[[], None]) -> N
 
     trainer.save_model, trainer._push_from_checkpoint = save_and_verify, verify_and_push
     trainer.add_callback(TokGuardCallback._of(guard))
-    trainer.add_callback(_AtStart(on_start))
+    if on_start:
+        trainer.add_callback(_AtStart(on_start))
 
 
 class _AtStart(TrainerCallback):

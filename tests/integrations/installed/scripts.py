@@ -1,0 +1,143 @@
+"""Training scripts that know nothing of tokguard. Each is called in a process of its own."""
+
+import pickle
+import sys
+import types
+from pathlib import Path
+
+import trl
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+from trl import SFTConfig, SFTTrainer
+
+import kit
+
+SETTINGS = kit.QUICK | {"output_dir": "out", "max_steps": 2, "learning_rate": 0.01}
+
+
+def loaded():
+    return AutoModelForCausalLM.from_pretrained("model"), AutoTokenizer.from_pretrained("model")
+
+
+def ids_of(tok, row, *, stop=True):
+    ids = tok(tok.apply_chat_template(row["messages"], tokenize=False), add_special_tokens=False)["input_ids"]
+    labels = [-100 if index == tok.eos_token_id and not stop else index for index in ids]
+    return {"input_ids": ids, "labels": labels}
+
+
+def plain(fault=None):
+    model, tok = loaded()
+    rows = kit.dataset(lambda i: ids_of(tok, kit.chat_row(i), stop=not fault))
+    trainer = Trainer(model, TrainingArguments(**SETTINGS), DataCollatorForSeq2Seq(tok), rows)
+    trainer.train()
+    trainer.save_model()
+    tok.save_pretrained("own")
+
+
+class Mine(SFTTrainer):
+    def __init__(self, note, **arguments):
+        self.note = note
+        super().__init__(**arguments)
+
+
+def arguments(swap=None, **more):
+    model, tok = loaded()
+    rows = kit.dataset(kit.chat_row, swap=swap)
+    return {"model": model, "args": SFTConfig(**SETTINGS), "train_dataset": rows, "processing_class": tok, **more}
+
+
+def subclass(swap=None):
+    trainer = Mine("hello", **arguments(swap))
+    trainer.train()
+    trainer.save_model()
+    assert pickle.loads(pickle.dumps(type(trainer))) is type(trainer)
+    return type(trainer).__name__, isinstance(trainer, Mine), trainer.note
+
+
+def already_guarded(how):
+    import tokguard
+
+    if how == "callback":
+        SFTTrainer(**arguments(callbacks=[tokguard.TokGuardCallback()])).train()
+    else:
+        tokguard.GuardedSFTTrainer(**arguments()).train()
+
+
+def masks_after_the_constructor(marker):
+    """Trains on what follows the marker, up to the end of that turn."""
+    trainer = trl.SFTTrainer(**arguments())
+    tok = trainer.processing_class
+    header = tok.encode(f"<|turn|>{marker}\n", add_special_tokens=False)
+
+    def mask(row):
+        ids = row["input_ids"]
+        start = next(at for at in range(len(ids)) if ids[at : at + len(header)] == header) + len(header)
+        end = ids.index(tok.eos_token_id, start)
+        return {"labels": [index if start <= at <= end else -100 for at, index in enumerate(ids)]}
+
+    rows = trainer.train_dataset.map(mask)
+    trainer.train_dataset = rows.select_columns(["input_ids", "labels"])
+    trainer.data_collator = DataCollatorForSeq2Seq(tok)
+    trainer.train()
+
+
+def replace_trls_trainer():
+    """With a class that does not inherit from it, takes `tokenizer=`, and prepares rows once and without an EOS."""
+
+    class Rewritten(Trainer):
+        def __init__(self, model=None, args=None, train_dataset=None, tokenizer=None):
+            self.prepared = 0
+            rows = self._prepare_dataset(train_dataset, tokenizer, args, False, None, "train")
+            super().__init__(model, args, DataCollatorForSeq2Seq(tokenizer), rows, processing_class=tokenizer)
+
+        def _prepare_dataset(self, dataset, processing_class, args, packing, formatting_func, dataset_name):
+            self.prepared += 1
+
+            def tokenize(row):
+                ids = processing_class(row["text"])["input_ids"]
+                return {"input_ids": ids, "labels": ids}
+
+            return dataset.map(tokenize, remove_columns=dataset.column_names)
+
+    trl.SFTTrainer = Rewritten
+
+
+def replaced_class(order, ending):
+    import tokguard
+
+    steps = {"install": tokguard.install, "import": lambda: tokguard.GuardedSFTTrainer, "replace": replace_trls_trainer}
+    for step in order:
+        steps[step]()
+    model, tok = loaded()
+    rows = kit.dataset(lambda i: {"text": kit.text_row(i)["text"] + ending})
+    kind = trl.SFTTrainer if "install" in order else tokguard.GuardedSFTTrainer
+    trainer = kind(model=model, args=SFTConfig(**SETTINGS), train_dataset=rows, tokenizer=tok)
+    trainer.train()
+    return trainer.prepared
+
+
+def save_bound_on_the_instance(when):
+    """It rewrites a file after transformers has saved it."""
+    given = arguments()
+    tok = given["processing_class"]
+
+    def bind():
+        inner = tok.save_pretrained
+
+        def save_pretrained(self, folder, **options):
+            inner(folder, **options)
+            file = Path(folder, "tokenizer.json")
+            file.write_text(file.read_text().replace('"rstrip": false', '"rstrip": true'))
+
+        tok.save_pretrained = types.MethodType(save_pretrained, tok)
+
+    if when == "before":
+        bind()
+    trainer = SFTTrainer(**given)
+    if when == "after":
+        bind()
+    trainer.train()
+    tok.save_pretrained("own")
+
+
+if __name__ == "__main__":
+    plain(*sys.argv[1:])

@@ -1,0 +1,87 @@
+"""`install()`, with classes that were imported before it."""
+
+from pathlib import Path
+
+import pytest
+
+import tokguard
+
+import kit
+from integrations import forked, tiny
+from integrations.installed import scripts
+
+pytestmark = pytest.mark.slow
+NULL = {5: {"messages": kit.dialogue("a", None)}}
+
+
+def _installed(configs, script, arguments):
+    for config in configs:
+        tokguard.install(config)
+    return script(*arguments)
+
+
+def run(script, *arguments, configs=(None,), stops=False):
+    if not Path("model").exists():
+        tiny.model()
+    preloaded = ["trl.trainer.sft_trainer", "tokguard.integrations.trl.classes"]
+    outcome = forked.call(_installed, configs, script, arguments, preloaded=preloaded)
+    assert str(outcome.error).startswith("GuardError") if stops else outcome.error is None, outcome.output[-4000:]
+    return outcome
+
+
+@pytest.mark.parametrize("script", [scripts.plain, scripts.subclass])
+def test_a_sound_script_gets_one_verdict_and_the_same_weights(script):
+    bare = run(script, configs=())
+    weights = tiny.weights("out")
+    guarded = run(script, configs=(None, None))
+    assert guarded.output.count("tokguard:") == guarded.output.count("tokguard: no problems") == 1
+    assert (guarded.value, tiny.weights("out")) == (bare.value, weights)
+    tiny.assert_sealed("out", *Path().glob("own"))
+
+
+def test_raw_rows_are_checked_in_a_subclass():
+    run(scripts.subclass, NULL, stops=True)
+    assert kit.finding(tiny.stored_report(), "bad-row").rows == (5,)
+
+
+@pytest.mark.parametrize("how", ["callback", "class"])
+def test_a_trainer_is_guarded_once(how):
+    assert run(scripts.already_guarded, how).output.count("tokguard:") == 1
+
+
+def test_the_scripts_configuration_adds_to_the_projects():
+    Path("pyproject.toml").write_text('[tool.tokguard]\non-error = "warn"\n')
+    run(scripts.plain, "fault", configs=({"ignore": ["double-bos"]},))
+    report = tiny.stored_report()
+    assert kit.finding(report, "stop-not-trained").severity == "error"
+    assert dict(report.skipped)["double-bos"] == "ignored in the configuration"
+
+
+def test_without_install_the_project_file_is_not_read():
+    Path("pyproject.toml").write_text('[tool.tokguard]\nignore = ["double-bos"]\n')
+    run(scripts.already_guarded, "class", configs=())
+    assert "double-bos" not in dict(tiny.stored_report().skipped)
+
+
+@pytest.mark.parametrize(("marker", "alarms"), [("assistant", set()), ("user", {"mask-misplaced"})])
+def test_labels_are_judged_as_they_are_at_train(marker, alarms):
+    outcome = run(scripts.masks_after_the_constructor, marker)
+    assert kit.alarms(tiny.stored_report()) == alarms
+    assert outcome.output.count("tokguard:") == 1
+
+
+@pytest.mark.parametrize(
+    "order", [("install", "replace"), ("replace", "install"), ("import", "replace"), ("import", "install", "replace")]
+)
+def test_a_class_in_the_place_of_trls_is_guarded_and_prepares_once(order):
+    sound = run(scripts.replaced_class, order, "<|done|>", configs=())
+    assert (sound.value, sound.output.count("tokguard:"), tiny.stored_report().findings) == (1, 1, [])
+    run(scripts.replaced_class, order, "", configs=(), stops=True)
+    assert kit.alarms(tiny.stored_report()) == {"stop-not-trained"}
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_save_that_is_bound_on_the_instance_is_sealed_after_its_rewrite(when):
+    run(scripts.save_bound_on_the_instance, when)
+    assert tiny.stripping("own") == set()
+    tiny.assert_sealed("own")

@@ -1,0 +1,133 @@
+"""`tokguard run`, on real commands."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+import kit
+from integrations import tiny
+from integrations.installed import scripts
+
+pytestmark = [pytest.mark.slow, pytest.mark.current_stack]
+RUN = [sys.executable, "-m", "tokguard", "run"]
+WITH_KIT = {"PYTHONPATH": str(kit.ROOT / "tests"), "ACCELERATE_USE_CPU": "true"}
+TRL = "trl sft --model_name_or_path model --dataset_name data --output_dir out --max_steps 1 --use_cpu --bf16 false"
+
+
+def python(code, *flags, **variables):
+    return tiny.run_guarded(*flags, sys.executable, "-c", code, **variables)
+
+
+def line_of(name):
+    Path("data").mkdir(exist_ok=True)
+    if name == "trl":
+        return [*TRL.split(), "--report_to", "none"]
+    launcher = ["python"] if name == "python" else tiny.torchrun()
+    return [*launcher, scripts.__file__]
+
+
+@pytest.mark.parametrize("name", ["python", "trl", "torchrun"])
+def test_a_sound_run_is_quiet_and_sealed(name):
+    tiny.model()
+    line = line_of(name)
+    tiny.jsonl("data/train.jsonl", kit.chat_row)
+    done = tiny.run_guarded(*line, **WITH_KIT)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.stderr.count("tokguard:") == done.stderr.count("tokguard: no problems") == 1
+    tiny.assert_sealed("out", *["own"] * (name != "trl"))
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"), [("python", "stop-not-trained"), ("trl", "bad-row"), ("torchrun", "stop-not-trained")]
+)
+def test_a_faulty_run_is_stopped_and_named(name, rule):
+    tiny.model()
+    line = line_of(name) + ["fault"] * (name != "trl")
+    tiny.jsonl("data/train.jsonl", kit.chat_row, swap={5: {"messages": kit.dialogue("a", None)}})
+    done = tiny.run_guarded(*line, **WITH_KIT)
+    assert done.returncode != 0
+    assert kit.alarms(tiny.stored_report()) == {rule}
+    assert tiny.weights("out") == {}
+
+
+def test_the_command_keeps_its_arguments_input_output_and_exit_code():
+    code = "import sys; print(sys.argv[1:], sys.stdin.read()); sys.exit(7)"
+    done = subprocess.run(
+        [*RUN, sys.executable, "-c", code, "--help", "--", "a b", "--ignore"],
+        input="in",
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stdout) == (7, "['--help', '--', 'a b', '--ignore'] in\n")
+
+
+@pytest.mark.parametrize("to", ["tokguard", "the group"])
+def test_a_signal_reaches_the_command_once(to):
+    code = (
+        "import signal, sys, time; got = []; signal.signal(signal.SIGTERM, lambda *_: got.append(1)); "
+        "print(flush=True)\nwhile not got: time.sleep(0.02)\ntime.sleep(0.6); sys.exit(10 + len(got))"
+    )
+    with subprocess.Popen([*RUN, sys.executable, "-c", code], stdout=subprocess.PIPE, start_new_session=True) as run:
+        run.stdout.readline()
+        (os.kill if to == "tokguard" else os.killpg)(run.pid, signal.SIGTERM)
+        assert run.wait(30) == 11
+
+
+def test_a_command_that_a_signal_ends_ends_tokguard_alike():
+    assert python("import os; os.kill(os.getpid(), 15)").returncode == -15
+
+
+def test_a_child_without_transformers_loads_nothing_and_runs_the_hidden_sitecustomize():
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("print('theirs')")
+    code = "import sys; print([name for name in sys.modules if name.startswith(('tokguard', 'torch', 'wrapt'))])"
+    done = python(code, PYTHONPATH="site")
+    assert done.stdout.split() == ["theirs", "theirs", "[]"]  # The first is that of tokguard's own process.
+    assert "no trainer was guarded: no process imported transformers" in done.stderr
+
+
+def test_it_says_why_nothing_was_guarded():
+    assert "python -I" in tiny.run_guarded(sys.executable, "-I", "-c", "pass").stderr
+    assert "hand-written loop" in python("import transformers").stderr
+
+
+def test_another_python_is_named_and_its_command_goes_on():
+    venv.create("other")
+    Path("lib").mkdir()
+    Path("lib/transformers.py").touch()
+    done = tiny.run_guarded(
+        "other/bin/python", "-c", "import sys; sys.path += ['lib']; import transformers; print('trained')"
+    )
+    assert (done.returncode, done.stdout) == (0, "trained\n")
+    assert "other/bin/python cannot load tokguard" in done.stderr
+
+
+def test_a_missing_command_exits_as_in_a_shell():
+    done = tiny.run_guarded("no-such-command")
+    assert (done.returncode, done.stderr.count("\n")) == (127, 1)
+
+
+def test_flags_outrank_the_project_file_and_lists_add_up():
+    Path("pyproject.toml").write_text('[tool.tokguard]\non_error = "raise"\nignore = ["truncated"]\n')
+    code = "from tokguard.config import configured; print(configured(None).model_dump_json())"
+    config = json.loads(python(code, "--warn-only", "--ignore", "double-bos", "--severity", "bad-row=note").stdout)
+    assert (config["on_error"], set(config["ignore"])) == ("warn", {"truncated", "double-bos"})
+    assert config["severity"] == {"bad-row": "note"}
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [('ignore = ["truncatd"]', "truncated"), ("on_eror = 1", "on_error"), ("ignore = [", "cannot be read as TOML")],
+)
+def test_a_wrong_project_file_is_refused_before_the_command_starts(cli, table, words):
+    Path("pyproject.toml").write_text(f"[tool.tokguard]\n{table}\n")
+    line = cli.refusal("run", "touch", "started")
+    assert words in line
+    assert "pyproject.toml" in line
+    assert not Path("started").exists()

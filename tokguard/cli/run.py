@@ -1,0 +1,58 @@
+"""`tokguard run`."""
+
+import os
+from typing import Annotated, Any
+
+import typer
+
+from tokguard.cli import options
+from tokguard.config import checked_keys
+from tokguard.integrations.installed import LIBRARIES, project_keys, tell
+from tokguard.launch import process
+from tokguard.launch.settings import Settings
+from tokguard.launch.trail import Trail
+
+ITS_OWN_OPTIONS = {"allow_interspersed_args": False}
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND...", show_default=False)],
+    warn_only: Annotated[bool, typer.Option("--warn-only", help="Report errors, and never stop the run.")] = False,
+    ignore: options.Ignore = None,
+    severity: Annotated[
+        list[str] | None, typer.Option(metavar="RULE=LEVEL", help="Make a rule an error, a warning or a note.")
+    ] = None,
+    no_repair: Annotated[bool, typer.Option("--no-repair", help="Leave flags and saves as they are.")] = False,
+    base: Annotated[str | None, typer.Option(metavar="REF", help="The model whose token flags are right.")] = None,
+    repair_token: Annotated[
+        list[str] | None, typer.Option(metavar="TOKEN", help="Switch off its flags, although the model ships so.")
+    ] = None,
+) -> None:
+    """Run a command, and guard every trainer that it builds. It exits as the command does.
+
+    tokguard run python train.py
+
+    tokguard run --warn-only llamafactory-cli train lora.yaml
+    """
+    given: dict[str, Any] = {
+        "on_error": "warn" if warn_only else None,
+        "ignore": options.configuration(ignore).ignore if ignore else None,
+        "severity": dict(entry.partition("=")[::2] for entry in severity) if severity else None,
+        "repair": False if no_repair else None,
+        "base": os.path.abspath(base) if base and os.path.isdir(base) else base,
+        "repair_tokens": repair_token,
+    }
+    try:
+        flags = checked_keys({key: value for key, value in given.items() if value is not None})
+        settings = Settings(project_keys(), flags=flags)
+    except ValueError as error:
+        options.give_up(str(error))
+    trail = Trail(settings, LIBRARIES)
+    try:
+        code = process.run(command, trail.variables)
+    except OSError as error:
+        trail.end()
+        tell(f"cannot run {command[0]}: {error.strerror}")
+        raise typer.Exit(127 if isinstance(error, FileNotFoundError) else 126) from None
+    tell(trail.end(succeeded=code == 0))
+    process.end_like(code)

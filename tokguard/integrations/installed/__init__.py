@@ -1,0 +1,93 @@
+"""`install()`: the guard in every trainer of a process, without a change to the code that builds them.
+
+Nothing here imports transformers, which Unsloth wants to be first to do. Each host is patched as its module loads.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import pkgutil
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from wrapt import register_post_import_hook
+
+from tokguard.launch import trail
+from tokguard.launch.project_file import nearest_table
+from tokguard.launch.settings import VARIABLE, Settings
+from tokguard.text import printable
+
+if TYPE_CHECKING:
+    from tokguard.config import GuardConfig
+
+_HOOKS = {
+    "transformers.trainer": "installed.trainers:guard_every_trainer",
+    "axolotl.cli.config": "axolotl.unedited:add_the_plugin",
+    "llamafactory.data.loader": "llamafactory:guard_training",
+    "llamafactory.train.tuner": "llamafactory:guard_export",
+    "llamafactory.v1.launcher": "llamafactory:decline_v1",
+    "tuning.data.setup_dataprocessor": "fms.run:guard_its_command",
+}
+LIBRARIES = sorted({module.partition(".")[0] for module in _HOOKS})
+
+
+def install(config: GuardConfig | Mapping[str, Any] | None = None) -> None:
+    """Guard every trainer that this process and its children build from now on.
+
+    `config` adds to `[tool.tokguard]` in the nearest pyproject.toml. A second call changes only the configuration.
+    """
+    from tokguard.config import checked_keys
+
+    inherited = Settings.inherited()
+    settings = inherited or Settings(project_keys())
+    settings = settings if config is None else replace(settings, script=checked_keys(config))
+    if inherited is None:
+        own = trail.Trail(settings, LIBRARIES)
+        os.environ.update(own.variables)
+        trail.leave("started")
+        atexit.register(_at_exit, own, os.getpid())
+    os.environ[VARIABLE] = settings.text()
+    join()
+
+
+@cache
+def join() -> None:
+    """With the settings that the environment holds."""
+    register_post_import_hook(lambda module: trail.leave("imported"), "transformers")
+    for name, hook in _HOOKS.items():
+        register_post_import_hook(partial(_patch, hook), name)
+
+
+def project_keys() -> dict[str, Any]:
+    from tokguard.config import checked_keys
+
+    file, table = nearest_table()
+    try:
+        return checked_keys(table)
+    except ValueError as error:
+        raise ValueError(f"in [tool.tokguard] of {file}, {error}") from None
+
+
+def tell(news: str | None) -> None:
+    if news:
+        print(f"tokguard: {printable(news)}", file=sys.stderr)
+
+
+def _patch(hook: str, module: ModuleType) -> None:
+    try:
+        pkgutil.resolve_name(f"tokguard.integrations.{hook}")(module)
+    except Exception as error:
+        if os.environ.get("TOKGUARD_DEBUG") == "1":
+            raise
+        trail.leave("failed", reason := f"{module.__name__} could not be patched ({type(error).__name__}: {error})")
+        tell(reason)
+
+
+def _at_exit(own: trail.Trail, owner: int) -> None:
+    if os.getpid() == owner:
+        tell(own.end(succeeded=not hasattr(sys, "last_value")))

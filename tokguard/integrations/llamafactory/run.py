@@ -1,0 +1,198 @@
+"""One `llamafactory-cli train`, from `get_dataset` to the trainer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokguard.config import configured
+from tokguard.evidence import stages
+from tokguard.evidence.rows.row_set import RowSet
+from tokguard.evidence.rows.scan import RowScan
+from tokguard.evidence.rows.table import StoredRows
+from tokguard.evidence.sequences.dropped_rows import RefusedRows
+from tokguard.evidence.sequences.host_template import DefaultSystem
+from tokguard.evidence.tokenizer.template import Template
+from tokguard.guard.judge import Judge, rules_on, shielded, skip
+from tokguard.guard.ranks import alone
+from tokguard.guard.run import Guard, Stage
+from tokguard.guard.splits import Split, evaluation_set
+from tokguard.host import Host
+from tokguard.integrations.built_trainer import guard_trainer
+from tokguard.integrations.installed.trainers import build_next_trainer_as
+from tokguard.integrations.llamafactory import raw
+from tokguard.integrations.llamafactory.host import WORDS
+from tokguard.integrations.llamafactory.origins import Shadows, name_of
+from tokguard.integrations.llamafactory.prepared import Setting, preparation_of, with_cut_rows
+from tokguard.integrations.llamafactory.templates import SavedTemplate
+from tokguard.integrations.numbering import RowNumbers
+from tokguard.integrations.own_saves import follow_saves
+from tokguard.isolation.traces import without_trace
+from tokguard.launch import trail
+from tokguard.report import Finding, Report, merged
+from tokguard.tasks import helpers_of, preference
+from tokguard.tasks.sft import SFT
+from tokguard.tasks.task import Task
+from tokguard.upstream import llamafactory, storage
+from tokguard.upstream.llamafactory import Call
+
+_TASKS = {"pt": SFT, "sft": SFT, "dpo": preference.TASKS["dpo"], "kto": preference.TASKS["kto"]}
+
+
+def guarded_data(get_dataset: Callable[..., Any]) -> Callable[..., Any]:
+    def get_guarded_dataset(*args: Any, **kwargs: Any) -> Any:
+        given = llamafactory.arguments(get_dataset, args, kwargs)
+        if not given["training_args"].do_train:
+            trail.leave("declined", "LLaMA-Factory trained nothing, since `do_train:` is not set")
+            build_next_trainer_as(lambda called: called)
+            return get_dataset(*args, **kwargs)
+        trail.leave("guarded")
+        run = _Run(given)
+        with llamafactory.recorded() as calls:
+            try:
+                datasets = get_dataset(*args, **kwargs)
+            except Exception as error:
+                run.explain(calls, error)
+                raise
+        run.after_data(calls)
+        build_next_trainer_as(run.trainer_class)
+        return datasets
+
+    return get_guarded_dataset
+
+
+@dataclass
+class _InItsTerms:
+    numbers: RowNumbers = field(default_factory=RowNumbers)
+    template_cure: str | None = None
+
+    def __call__(self, finding: Finding) -> Finding:
+        if finding.rule == "prompt-mismatch" and self.template_cure:
+            finding = replace(finding, help=self.template_cure)
+        return self.numbers.locate(finding)
+
+
+class _Run:
+    def __init__(self, given: dict[str, Any]) -> None:
+        self._stage, self._template, self._tokenizer = given["stage"], given["template"], given["tokenizer"]
+        self._data_args, self._args = given["data_args"], given["training_args"]
+        self._terms, self._calls = _InItsTerms(), list[Call]()
+        host = Host(WORDS, locate=self._terms, renumber=self._terms.numbers.renumber)
+        self._guard = guard = Guard(Judge(configured(None), host))
+        with guard.hook("token-flags"):
+            guard.keep_report_in(self._args.output_dir)
+            guard.adopt(self._tokenizer)
+            guard.repair_flags()
+
+    def explain(self, calls: Sequence[Call], crash: Exception) -> None:
+        """The other ranks have yet to take their turn, and will meet the same fault."""
+        with self._guard.hook("bad-row"), alone():
+            found = self._judge_files(calls)
+            self._guard.recall(found)
+            if not found.ok:
+                self._guard.judge.enforce(found, cause=crash)
+
+    def after_data(self, calls: list[Call]) -> None:
+        self._calls = calls
+        with self._guard.hook("prompt-mismatch"), self._guard.timed(), without_trace(self._tokenizer):
+            if self._stage != "pt":
+                self._terms.template_cure = SavedTemplate(self._tokenizer).cure(self._template)
+        with self._guard.hook(*rules_on(RowScan)):
+            with self._guard.timed():
+                found = self._judge_files(calls)
+            self._guard.conclude(found)
+
+    def trainer_class(self, called: type[Any]) -> type:
+        @functools.wraps(called.__init__)
+        def __init__(trainer: Any, *args: Any, **kwargs: Any) -> None:
+            called.__init__(trainer, *args, **kwargs)
+            self._attach(trainer)
+
+        return type(called.__name__, (called,), {"__init__": __init__})
+
+    def _attach(self, trainer: Any) -> None:
+        guard = self._guard
+        with guard.hook():
+            if task := self._task(trainer):
+                with guard.timed(), without_trace(self._tokenizer):
+                    splits, found = self._splits(trainer) if task.preparation else ([Split(None)], Report())
+                guard.after_data(
+                    Stage(splits, task, self._args.should_save, None, [found], helpers_of(trainer)), trainer.model
+                )
+        if hasattr(trainer, "callback_handler"):  # Its PPO trainer never calls Trainer's constructor.
+            guard_trainer(trainer, guard)
+        follow_saves(guard, trainer.model)
+        self._calls = []
+
+    def _task(self, trainer: Any) -> Task | None:
+        """None for a stream, which is followed from its dataloader."""
+        stage = trainer.finetuning_args.stage
+        if stage not in _TASKS:
+            return Task(f"LLaMA-Factory's stage {stage}, whose tokenized rows the guard has no rules for")
+        if not storage.is_arrow(rows := trainer.train_dataset):
+            plain = stage == "pt" or (stage == "sft" and not (self._data_args.packing or self._template.efficient_eos))
+            return None if plain else Task("a stream of LLaMA-Factory's that is packed, paired or has `efficient_eos`")
+        media = (column for column in rows.data.schema if column.name in llamafactory.MEDIA)
+        if not all(pa.types.is_null(column.type) for column in media):
+            return Task("a run of LLaMA-Factory on images, video or audio")
+        return _TASKS[stage]
+
+    def _judge_files(self, calls: Sequence[Call]) -> Report:
+        aligning = [call for call in calls if call.step == llamafactory.ALIGN]
+        if self._data_args.streaming or not aligning:
+            key = "streaming" if self._data_args.streaming else "tokenized_path"
+            return skip(f"with `{key}:`, the files are not read ahead", RowScan, RefusedRows)
+        report, shadows = Report(), Shadows(aligning)
+        for call in aligning if self._stage != "ppo" else ():
+            name, origins, kept = name_of(call), shadows.of(call.result), raw.kept_rows(call.result, self._stage)
+            self._terms.numbers.add(name, origins)
+            parts = [self._guard.judge(*raw.refused_rows(call, kept, self._stage), where=name)]
+            self._terms.numbers.add(name, origins.of(kept))
+            with shielded(report, *rules_on(RowScan)), without_trace(self._tokenizer):
+                if len(kept):
+                    scan = raw.scan_kept(call.result, kept, self._stage, Template(self._tokenizer))
+                    parts.append(self._guard.judge(*scan.sides, where=name))
+            report = merged([report, *parts, Report(checked=[f"{StoredRows(call.result).coverage()} of {name}"])])
+        return report
+
+    def _splits(self, trainer: Any) -> tuple[list[Split], Report]:
+        evaluation = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {None: trainer.eval_dataset}
+        named = {evaluation_set(key): rows for key, rows in evaluation.items() if rows is not None}
+        report = Report()
+        if named and self._args.predict_with_generate:
+            named, report = {}, skip("with `predict_with_generate:`, evaluation rows are only prompts", *stages.LOSS)
+        eos = self._tokenizer.eos_token_id if self._template.efficient_eos else None
+        size, pad = self._args.per_device_train_batch_size, self._tokenizer.pad_token_id
+        setting, shadows, splits = Setting(self._stage, self._data_args, size, pad, eos), Shadows(self._calls), []
+        for name, rows in [(None, trainer.train_dataset), *named.items()]:
+            preparation, uncut = preparation_of(rows, setting, trainer.data_collator), None
+            if call := next((call for call in self._calls if call.result is rows), None):
+                kept = raw.kept_rows(aligned := call.given["dataset"], self._stage)
+                if len(kept) == len(rows) and not self._data_args.packing:
+                    self._terms.numbers.add(name, shadows.of(aligned).of(kept))
+                    uncut = functools.partial(_uncut, llamafactory.without_cutoff(call), aligned, kept)
+                if name is None and self._stage != "pt":
+                    report = merged([report, self._judge_default_system(aligned, kept)])
+            cut = preparation if self._stage == "pt" else with_cut_rows(preparation, rows, uncut)
+            splits.append(Split(name, preparation=replace(cut, numbered=cut.numbered and uncut is not None)))
+        return splits, report
+
+    def _judge_default_system(self, aligned: Any, kept: Any) -> Report:
+        """In the ids, a default looks like any row's own system prompt."""
+        saved, trained = SavedTemplate(self._tokenizer), self._template.default_system
+        if not trained or trained == saved.default_system or saved.distance(self._template) is None:
+            return Report()
+        systems = aligned.with_format("arrow").select_columns("_system")[:]["_system"].to_pylist()
+        if not len(without := np.flatnonzero([not systems[at] for at in kept])):
+            return Report()
+        chosen, cure = self._data_args.default_system is not None, self._terms.template_cure or ""
+        return self._guard.judge(DefaultSystem(RowSet(without, len(kept)), trained, saved.default_system, chosen, cure))
+
+
+def _uncut(tokenize: Callable[[Any], Any], aligned: Any, kept: Any, position: int) -> Any:
+    return tokenize(aligned[int(kept[position])])

@@ -1,0 +1,82 @@
+"""LLaMA-Factory trains with templates of its own, and saves the tokenizer's. Which of them writes the same?"""
+
+from __future__ import annotations
+
+import copy
+import json
+from difflib import SequenceMatcher
+from functools import cached_property
+from typing import Any
+
+from tokguard.evidence.tokenizer.template import Template
+from tokguard.upstream import llamafactory
+
+_SYSTEM, _TURNS = "Probesystem", ("Probequestion", "Probeanswer", "Probefollowup")
+_MESSAGES = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(_TURNS)]
+_NONE_FITS = (
+    "none of LLaMA-Factory's templates writes what the tokenizer's does; leave `template:` out, so that it derives one"
+)
+
+
+class SavedTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._saved = tokenizer, Template(tokenizer)
+
+    @cached_property
+    def default_system(self) -> str:
+        """What it writes in the place of a system prompt, if the conversation has none."""
+        plain, given = self._served(None) or "", self._served(_SYSTEM) or ""
+        before, found, after = given.partition(_SYSTEM)
+        if found and plain.startswith(before) and plain.endswith(after):
+            return plain[len(before) : len(plain) - len(after)]
+        return ""
+
+    def distance(self, template: Any) -> int | None:
+        """0 for the same ids, 1 for the same text but for whitespace, and None for another format."""
+        system = _SYSTEM if _SYSTEM in (self._served(_SYSTEM) or "") else None
+        if (served := self._served(system)) is None:
+            return None
+        template = copy.copy(template)
+        template.default_system = ""
+        try:
+            ids, _ = template.encode_oneturn(self._tokenizer, [*_MESSAGES, _MESSAGES[1]], system)
+            written = self._tokenizer.decode(ids)
+        except (TypeError, ValueError, OverflowError):  # It names a token that this tokenizer lacks.
+            return None
+        served_ids = self._tokenizer.encode(served, add_special_tokens=False)
+        if ids == served_ids:
+            return 0
+        return 1 if "".join(written.split()) == "".join(self._tokenizer.decode(served_ids).split()) else None
+
+    def cure(self, template: Any) -> str | None:
+        """The YAML lines that make LLaMA-Factory write it. None if there is nothing to change."""
+        if not self._saved.exists:
+            return None
+        lines, distance = [], self.distance(template)
+        if distance != 0 and (nearest := self._nearest()) and (distance is None or nearest[0] < distance):
+            lines, template = [f"`template: {nearest[1]}`"], nearest[2]
+        elif distance != 0:
+            return _NONE_FITS
+        if template.default_system != self.default_system:
+            lines.append(f"`default_system: {json.dumps(self.default_system, ensure_ascii=False)}`")
+        return f"set {' and '.join(lines)}" if lines else None
+
+    def _nearest(self) -> tuple[int, str, Any] | None:
+        def rank(entry: tuple[int, str, Any]) -> tuple[int, bool, bool, int]:
+            """Many write the same. One that changes the tokenizer comes late, and a like system prompt early."""
+            distance, name, template = entry
+            changes = template.replace_jinja_template or not set(template.stop_words) <= vocabulary
+            likeness = SequenceMatcher(None, template.default_system, self.default_system).ratio()
+            return distance, changes, likeness < 0.9, len(template.default_system) + len(name)
+
+        vocabulary = set(self._tokenizer.get_added_vocab())
+        known = llamafactory.text_templates().items()
+        fitting = [(far, name, each) for name, each in known if (far := self.distance(each)) is not None]
+        return min(fitting, key=rank, default=None)
+
+    def _served(self, system: str | None) -> str | None:
+        messages = [{"role": "system", "content": system}] if system else []
+        try:
+            return self._saved.render([*messages, *_MESSAGES], add_generation_prompt=True)
+        except Exception:  # A template may raise anything.
+            return None
