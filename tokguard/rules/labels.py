@@ -222,12 +222,13 @@ def stop_not_trained(sequences: SequenceScan) -> Iterator[Problem]:
     stop = special_ids.name(
         special_ids.terminator if sequences.is_chat and special_ids.terminator >= 0 else special_ids.eos
     )
-    masks_pad = sequences.changed_by_collator("no-stop") and special_ids.pad in special_ids.stops
+    by_collator = sequences.changed_by_collator("no-stop") or (sequences.in_pieces and sequences.collator_masks_pad)
+    masks_pad = by_collator and special_ids.pad in special_ids.stops
     advice: Help
     if special_ids.handover >= 0 and sequences.is_chat:
         yield from _without_handover(sequences, rows)
         return
-    if sequences.changed_by_collator("no-stop") and ends_in_masked_stop(sequences, rows):
+    if by_collator and ends_in_masked_stop(sequences, rows):
         shared = ", and pad is also the stop token" if masks_pad else ""
         cause = f"{sequences.collation.name} masks {'every pad id' if shared else 'the stop token'}{shared}"
         advice = fixes.COLLATOR_THAT_KEEPS_STOP

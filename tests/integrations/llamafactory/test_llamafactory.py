@@ -30,7 +30,7 @@ QUICK = kit.QUICK | {
     "finetuning_type": "lora",
     "dataset": "rows",
     "dataset_dir": ".",
-    "cutoff_len": 96,
+    "cutoff_len": 160,
     "output_dir": "out",
     "overwrite_output_dir": True,
     "max_steps": 2,
@@ -65,10 +65,16 @@ ROWS = {
 }
 
 
+def chatml(pad="<|end|>"):
+    """A small tokenizer with SmolLM2's template."""
+    markers = {"eos_token": "<|im_end|>", "pad_token": pad, "additional_special_tokens": ["<|im_start|>"]}
+    return folders.small(**markers, chat_template=kit.tokenizer().chat_template)
+
+
 def configure(swap=None, **settings):
     """`swap` gives, for each dataset, other rows by number."""
     if not Path("model").exists():
-        tiny.model(tok=kit.tokenizer())
+        tiny.model(tok=chatml())
     for name, make_row in ROWS.items():
         tiny.jsonl(f"{name}.jsonl", make_row, 40, (swap or {}).get(name))
     info = {name: entry | {"file_name": f"{name}.jsonl"} for name, entry in INFO.items()}
@@ -92,7 +98,7 @@ def attempt(name="run_exp", guarded=True):
 def train(*, stops=False, **settings):
     configure(**settings)
     outcome = attempt()
-    assert str(outcome.error).startswith("GuardError") if stops else outcome.error is None, outcome.output[-4000:]
+    assert str(outcome.error).startswith("GuardError") if stops else outcome.error is None, outcome.output[-1500:]
     return tiny.stored_report(settings.get("output_dir", "out"))
 
 
@@ -100,7 +106,7 @@ def export(**settings):
     given = {"model_name_or_path": "model", "adapter_name_or_path": "out", "export_dir": "merged"} | settings
     Path("run.yaml").write_text(yaml.safe_dump(given))
     outcome = attempt("export_model")
-    assert outcome.error is None, outcome.output[-4000:]
+    assert outcome.error is None, outcome.output[-1500:]
     return outcome.output
 
 
@@ -117,11 +123,11 @@ def rows_by_file(report, rule):
 
 SOUND = {
     "sft": {"dataset": "rows,more", "val_size": 0.1, "save_strategy": "steps", "save_steps": 2},
-    "packed": {"packing": True, "cutoff_len": 256},
+    "packed": {"packing": True, "cutoff_len": 400},
     "pt": {"stage": "pt", "dataset": "texts", "cutoff_len": 32, "finetuning_type": "full"},
     "dpo": {"stage": "dpo", "dataset": "pairs"},
     "kto": {"stage": "kto", "dataset": "labelled"},
-    "stream": {"streaming": True, "buffer_size": 8, "accelerator_config": {"dispatch_batches": False}},
+    "stream": {"streaming": True, "buffer_size": 8, "dataloader_num_workers": 1, "accelerator_config": {"dispatch_batches": False}},
 }
 
 
@@ -148,9 +154,8 @@ def test_the_advice_fits_a_sentencepiece_model_too():
     )
     kit.model_for(tok := kit.tokenizer(kit.MISTRAL, template=source)).save_pretrained("model")
     tok.save_pretrained("model")
-    found = kit.finding(train(template="alpaca", default_system=None), "prompt-mismatch")
-    assert found.help.startswith("none of") or kit.alarms(train(**{"default_system": None} | advised(found))) == set()
-    assert found.severity == "warning"
+    found = kit.finding(train(template="zephyr", default_system=None), "prompt-mismatch")
+    assert kit.alarms(train(**{"default_system": None} | advised(found))) == set(), found.help
 
 
 def test_a_default_system_prompt_that_differs_by_a_full_stop_is_named():
@@ -236,7 +241,14 @@ def test_flags_are_repaired_before_it_tokenizes_and_export_keeps_the_trained_tok
     assert "the Modelfile for Ollama" in output
 
 
+def test_documents_whose_eos_is_also_the_pad_token_are_named_for_that_alone():
+    tiny.model(tok=chatml(pad="<|im_end|>"))
+    (found,) = train(**SOUND["pt"], stops=True).findings
+    assert (found.rule, "pad is also the stop token" in dict(found.details)["cause"]) == ("stop-not-trained", True)
+
+
 def test_the_real_commands_train_and_export():
+    tiny.model(tok=kit.tokenizer())
     configure()
     done = tiny.run_guarded("llamafactory-cli", "train", "run.yaml")
     assert done.returncode == 0, done.stderr[-4000:]

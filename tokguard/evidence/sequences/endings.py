@@ -40,7 +40,9 @@ def without_stop(scan: SequenceScan) -> RowSet:
 
 
 def ends_in_masked_stop(scan: SequenceScan, chosen: RowSet) -> bool:
-    """The first of these rows does."""
+    """The first of these rows does. Pieces are only named where a document in them does."""
+    if scan.in_pieces:
+        return True
     ids, _ = unpadded(scan.preparation, scan.special_ids, int(chosen.positions[0]))
     ending = [index for index in ids[-8:] if index not in scan.special_ids.trailing]
     return bool(ending) and ending[-1] in scan.special_ids.stops

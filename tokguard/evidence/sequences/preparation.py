@@ -39,6 +39,8 @@ class Preparation:
     """The rows that it cut, if it tells. Whatever else is wrong with them is taken for an effect of that."""
     cuts_prompts: bool = False
     """Some of those have lost the end of their prompt."""
+    at_fault: Positions = field(default_factory=lambda: NO_ROWS)
+    """The rows whose fault the host's own scan of its raw rows has named."""
     uncut: bool = False
     """The scanned rows are as long as they were tokenized."""
     demands: Demands = field(default_factory=Demands)

@@ -149,7 +149,7 @@ class SequenceScan:
             raise Unavailable("the collator makes the labels, and it fails")
         if not self.collated and self.collation.watched:
             return self.row_set(NO_ROWS)
-        without = np.union1d(without, self.preparation.dropped)
+        without = np.union1d(without, np.append(self.preparation.dropped, self.preparation.at_fault))
         if self.preparation.cut_before is not None:
             without = np.union1d(without, self.preparation.cut_before)
         if not name.startswith("labels-"):  # Whatever a collator makes of such rows is only an effect.

@@ -172,7 +172,9 @@ class Served:
         if not len(masked) or len(masked) * 2 < min(sampled or len(members), len(members)):
             return False
         labels = unpadded(self.sequences.preparation, self.special_ids, int(masked[0]))[1]
-        return self.sequences.in_pieces or (labels[:3] == [-100] * 3 or not labels)
+        if self.sequences.in_pieces:
+            return any(labels[at : at + 3] == [-100] * 3 for at in range(len(labels)))
+        return labels[:3] == [-100] * 3 or not labels
 
     def _generation_prompts(self) -> Iterator[Mismatch]:
         sequences, grammar = self.sequences, self.sequences.reader.grammar

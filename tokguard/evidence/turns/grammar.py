@@ -93,7 +93,7 @@ class Grammar:
                 self._any_gap[answered, before, kind] = True
             else:
                 self._headed[before, kind] = True
-                self._header_starts.add(next(index for index in gap if index not in self.special_ids.spaces))
+                self._header_starts.update([index for index in gap if index not in self.special_ids.spaces][:1])
         self._exact = np.unique(self._keys(tokens, signs, np.setdiff1d(later, long)))
         self.may_open[signs.kinds[signs.opens]] = True
 

@@ -5,7 +5,7 @@ Its merge and its split are run again on datasets that hold only those two numbe
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,13 @@ class Origins:
 
     def __call__(self, position: int) -> tuple[str, int]:
         return self.names[self.files[position]], int(self.rows[position])
+
+    def among(self, others: Iterable[Origins]) -> Positions:
+        """The positions that one of the others has too. Each of those is of one file."""
+        found = np.zeros(len(self.rows), dtype=bool)
+        for other in (other for other in others if len(other.rows)):
+            found |= (self.files == other.files[0]) & np.isin(self.rows, other.rows)
+        return np.flatnonzero(found)
 
     def of(self, positions: Positions) -> Origins:
         return Origins(self.names, self.files[positions], self.rows[positions])

@@ -39,7 +39,8 @@ def preparation_of(dataset: Any, setting: Setting, real_collator: Any) -> Prepar
     stored, stage, packs = StoredRows(dataset), setting.stage, bool(setting.data_args.packing)
     limit, size = setting.data_args.cutoff_len, setting.batch_size
     if stage == "pt":
-        return Preparation(stored, Collation(Collator(real_collator), stored, size), max_length=limit, pieces=packs)
+        collation = Collation(Collator(real_collator), stored, size)
+        return Preparation(stored, collation, max_length=limit, pieces=packs, sees_dropped=True)
     rows: Rows
     if stage == "sft":
         reads = ["input_ids", "labels", *["position_ids"] * packs]

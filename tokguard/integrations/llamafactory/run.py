@@ -27,7 +27,7 @@ from tokguard.integrations.built_trainer import guard_trainer
 from tokguard.integrations.installed.trainers import build_next_trainer_as
 from tokguard.integrations.llamafactory import raw
 from tokguard.integrations.llamafactory.host import WORDS
-from tokguard.integrations.llamafactory.origins import Shadows, name_of
+from tokguard.integrations.llamafactory.origins import Origins, Shadows, name_of
 from tokguard.integrations.llamafactory.prepared import Setting, preparation_of, with_cut_rows
 from tokguard.integrations.llamafactory.templates import SavedTemplate
 from tokguard.integrations.numbering import RowNumbers
@@ -81,7 +81,7 @@ class _Run:
     def __init__(self, given: dict[str, Any]) -> None:
         self._stage, self._template, self._tokenizer = given["stage"], given["template"], given["tokenizer"]
         self._data_args, self._args = given["data_args"], given["training_args"]
-        self._terms, self._calls = _InItsTerms(), list[Call]()
+        self._terms, self._calls, self._at_fault = _InItsTerms(), list[Call](), list[Origins]()
         host = Host(WORDS, locate=self._terms, renumber=self._terms.numbers.renumber)
         self._guard = guard = Guard(Judge(configured(None), host))
         with guard.hook("token-flags"):
@@ -157,6 +157,7 @@ class _Run:
                 if len(kept):
                     scan = raw.scan_kept(call.result, kept, self._stage, Template(self._tokenizer))
                     parts.append(self._guard.judge(*scan.sides, where=name))
+                    self._at_fault += [origins.of(kept[side.at_fault]) for side in scan.sides]
             report = merged([report, *parts, Report(checked=[f"{StoredRows(call.result).coverage()} of {name}"])])
         return report
 
@@ -174,7 +175,8 @@ class _Run:
             if call := next((call for call in self._calls if call.result is rows), None):
                 kept = raw.kept_rows(aligned := call.given["dataset"], self._stage)
                 if len(kept) == len(rows) and not self._data_args.packing:
-                    self._terms.numbers.add(name, shadows.of(aligned).of(kept))
+                    self._terms.numbers.add(name, origins := shadows.of(aligned).of(kept))
+                    preparation = replace(preparation, at_fault=origins.among(self._at_fault))
                     uncut = functools.partial(_uncut, llamafactory.without_cutoff(call), aligned, kept)
                 if name is None and self._stage != "pt":
                     report = merged([report, self._judge_default_system(aligned, kept)])
