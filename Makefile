@@ -46,6 +46,10 @@ docs: .venv/ready
 	$(BIN)/pip install -q -e ".[test,lint]"
 	touch $@
 
+.venvs/llama.cpp/ready: tests/environments/build-llama.cpp | .venv/ready
+	bash $< $(BIN)/pip .venvs/llama.cpp
+	touch $@
+
 # Other checkers, for the benchmark only. They run on the libraries of .venv.
 .venvs/peers/ready: | .venv/ready
 	$(BIN)/pip install -q --no-deps --target .venvs/peers/packages trainproof peft-doctor

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from tokguard.cleaning.in_python import clean_data
     from tokguard.config import GuardConfig
     from tokguard.guard.checkpoint import check_checkpoint, fix_checkpoint
+    from tokguard.guard.export import check_server
     from tokguard.guard.saving import save_tokenizer
     from tokguard.guard.tokenizer import check_tokenizer, fix_tokenizer
     from tokguard.integrations.callback import TokGuardCallback
@@ -30,6 +31,7 @@ __all__ = [
     "TokGuardCallback",
     "check_checkpoint",
     "check_data",
+    "check_server",
     "check_tokenizer",
     "clean_data",
     "fix_checkpoint",
@@ -54,6 +56,7 @@ _LAZY = {
     "TokGuardCallback": "integrations.callback",
     "check_checkpoint": "guard.checkpoint",
     "check_data": "preflight.in_python",
+    "check_server": "guard.export",
     "check_tokenizer": "guard.tokenizer",
     "clean_data": "cleaning.in_python",
     "fix_checkpoint": "guard.checkpoint",

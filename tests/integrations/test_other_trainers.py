@@ -1,4 +1,4 @@
-"""Tasks other than causal fine-tuning get the tokenizer and save checks, and no false alarm."""
+"""Tasks other than causal fine-tuning get no false alarm from the callback, and sealed checkpoints."""
 
 from pathlib import Path
 
@@ -38,12 +38,13 @@ def seq2seq(tok):
 
 
 def preference(tok):
+    tok.pad_token = tok.eos_token
     rows = kit.dataset(lambda i: {"prompt": kit.ask(i), "chosen": f" {kit.reply(i)}", "rejected": " No idea."})
     models = {"model": kit.model_for(tok), "ref_model": kit.model_for(tok)}
     return DPOTrainer(**models, args=DPOConfig(**SAVING), train_dataset=rows, processing_class=tok)
 
 
-TASKS = [(classification, kit.BERT), (masked_lm, kit.ROBERTA), (seq2seq, kit.T5), (preference, kit.CHAT)]
+TASKS = [(classification, kit.BERT), (masked_lm, kit.ROBERTA), (seq2seq, kit.T5), (preference, kit.GPT2)]
 
 
 @pytest.mark.parametrize(("build", "name"), TASKS)
@@ -52,7 +53,9 @@ def test_a_sound_run_is_quiet_and_its_checkpoint_is_sealed(build, name):
     trainer.add_callback(callback)
     trainer.train()
     assert not kit.alarms(callback.report)
-    assert dict(callback.report.skipped)["no-targets"].startswith("this is ")
+    assert dict(callback.report.skipped).get("no-targets", "").startswith("this is ") == (
+        build in (classification, masked_lm)
+    )
     assert Path("run/checkpoint-1/tokguard.json").exists()
     assert not kit.alarms(check_checkpoint("run/checkpoint-1"))
 
@@ -60,6 +63,7 @@ def test_a_sound_run_is_quiet_and_its_checkpoint_is_sealed(build, name):
 @pytest.mark.parametrize(("build", "name"), TASKS)
 def test_spoiled_flags_are_repaired(build, name):
     tok = kit.tokenizer(name)
+    tok.pad_token = tok.pad_token or tok.eos_token
     callback = TokGuardCallback(kit.set_flags(tok, tok.pad_token, rstrip=True))
     trainer = build(tok)
     trainer.add_callback(callback)

@@ -130,9 +130,9 @@ def test_it_leaves_the_process_and_the_users_objects_as_they_were(model, monkeyp
     del PartialState._shared_state["mark"]
 
 
-def test_another_task_is_incomplete_and_draws_no_warning(model):
+def test_the_class_of_the_config_chooses_the_task(model):
     report = check_data(model, messy(), DPOConfig("run", use_cpu=True, bf16=False))
-    assert (report.complete, report.findings) == (False, [])
+    assert kit.finding(report, "bad-columns").message == "there is no `chosen` column"
 
 
 @pytest.mark.parametrize(

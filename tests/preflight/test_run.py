@@ -264,8 +264,8 @@ def test_a_template_that_knows_no_tool_calls_is_blamed_for_them(cli, jsonl):
 @pytest.mark.usefixtures("formatters")
 def test_a_formatter_is_used_and_its_failure_names_the_row(cli, jsonl, model):
     command = [model, "--data", jsonl(own_names_row), "--formatter"]
-    expected = cli.report(model, "--data", jsonl(kit.text_row, "texts.jsonl")).summary
-    assert cli.report(*command, "my_formatters:joined").summary == expected
+    expected = cli.report(model, "--data", jsonl(kit.text_row, "texts.jsonl")).summary[:2]
+    assert cli.report(*command, "my_formatters:joined").summary == [*expected, "checked for SFT, going by the settings"]
     assert kit.finding(cli.report(*command, "my_formatters.py:divides"), "handler-error").rows == (7,)
     assert "SystemExit" in cli.refusal("check", *command, "my_formatters:exits")
 
@@ -276,7 +276,7 @@ def test_a_formatter_is_used_and_its_failure_names_the_row(cli, jsonl, model):
     [
         (["--data", "trian.jsonl"], "did you mean train.jsonl?"),
         (["--data", "broken.jsonl"], "broken.jsonl line 2"),
-        (["--data", "images.jsonl"], "rows with images"),
+        (["--data", "images.jsonl"], "has no processor for them"),
         (["--max-length", "8"], "--max-length needs rows"),
         (["--data", "train.jsonl", "--max-length", 10**30], "--max-length 0"),
         (["train.jsonl"], "put --data before it"),

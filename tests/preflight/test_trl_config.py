@@ -97,4 +97,4 @@ def test_a_file_that_trl_cannot_open_is_refused(cli):
 
 @kit.needs("trl", (1, 20), "some of these settings")
 def test_trl_still_has_every_key_that_is_read():
-    assert recipe._KINDS.keys() - sft_script.known_keys() == {"max_seq_length"}
+    assert recipe._KINDS.keys() - set().union(*map(sft_script.known_keys, ("sft", "dpo", "grpo"))) <= {"max_seq_length"}

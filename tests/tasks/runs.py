@@ -1,11 +1,13 @@
 """TRL's other trainers and Seq2SeqTrainer, on small vocabularies and tiny real models."""
 
 import io
+import os
 import tempfile
 
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import save_model
 
 from tokguard import GuardError, guarded
 from tokguard.upstream import families
@@ -34,6 +36,10 @@ def saved(model, tok=None):
     folder = tempfile.mkdtemp(dir=kit.SCRATCH.name)
     for part in filter(None, (model, tok)):
         part.save_pretrained(folder)
+    if not os.path.exists(weights := f"{folder}/model.safetensors"):  # Only the first rank has saved it.
+        model.config.to_json_file(f"{folder}/config.json")
+        model.generation_config.to_json_file(f"{folder}/generation_config.json")
+        save_model(model, weights, {"format": "pt"})
     return type(model).from_pretrained(folder)
 
 

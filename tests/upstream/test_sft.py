@@ -7,7 +7,7 @@ from accelerate import PartialState
 from transformers import Trainer
 from trl import DPOConfig, SFTConfig, SFTTrainer
 
-from tokguard.upstream import sft, storage
+from tokguard.upstream import families, sft, storage
 
 import kit
 from rules.trials import chatty, small
@@ -43,8 +43,8 @@ def test_we_know_whether_training_adds_eos_to_the_stop_ids():
 
 def test_trls_configurations_are_told_apart():
     ours, other = SFTConfig(**kit.QUICK), DPOConfig(**kit.QUICK)
-    assert (sft.is_sft(ours), sft.is_other_trl_trainer(ours), sft.cuts_when_packing(ours)) == (True, False, True)
-    assert (sft.is_sft(other), sft.is_other_trl_trainer(other)) == (False, True)
+    assert (sft.is_sft(ours), families.family_of(type(ours)), sft.cuts_when_packing(ours)) == (True, "sft", True)
+    assert (sft.is_sft(other), families.family_of(type(other))) == (False, "dpo")
 
 
 def test_main_process_first_waits_in_the_method_that_we_replace():

@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 Base = Annotated[
     str | None,
-    typer.Option(metavar="REF", help="The model it was tuned from, or the sealed adapter it was merged from."),
+    typer.Option(
+        metavar="REF",
+        help="The model it was tuned from, the sealed adapter it was merged from, or the folder it was exported from.",
+    ),
 ]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="RULE", help="Leave out this rule. Can be repeated.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")]

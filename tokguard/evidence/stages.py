@@ -9,6 +9,7 @@ from tokguard.evidence.checkpoint.comparison import BaseComparison
 from tokguard.evidence.checkpoint.damage import Damage
 from tokguard.evidence.checkpoint.folder import Embeddings, Resave, StopIds
 from tokguard.evidence.checkpoint.saved import AdapterStops, Reloaded, SavedForm, SaveFailure, WriteFailure
+from tokguard.evidence.export.departures import Export
 from tokguard.evidence.handlers.fault import HandlerFault
 from tokguard.evidence.model.facts import EmbeddingSize, ModelFacts, RowsAndEmbedding
 from tokguard.evidence.model.helpers import HelperFacts
@@ -48,7 +49,7 @@ OF_SOME_TASKS = (Preferences, Prompts, Images, ImageTokens, HelperFacts, *REWARD
 EVENTS = (
     *(Unchecked, FlagsInRows, SpoiledFlags, DataFile, DroppedRows, CollatorFailure, Overlap),
     *(PromptEnding, Damage, Resave, AdapterStops, SaveFailure, WriteFailure, Unwritten),
-    *(RefusedRows, DefaultSystem, ExportedTemplate),
+    *(RefusedRows, DefaultSystem, ExportedTemplate, Export),
 )
 """These are judged where they arise, and no stage lists their rules as skipped."""
 

@@ -16,11 +16,15 @@ from tokguard.evidence.checkpoint.comparison import BaseComparison
 from tokguard.evidence.checkpoint.damage import Damage
 from tokguard.evidence.checkpoint.folder import Checkpoint, Embeddings, Resave, StopIds
 from tokguard.evidence.checkpoint.saved import SavedForm, WriteFailure
+from tokguard.evidence.export.gguf import is_gguf
+from tokguard.evidence.export.pieces import conversion_of
 from tokguard.evidence.folder.files import SEAL, SETTINGS, TOKENIZER, Files, Unreadable
 from tokguard.evidence.folder.origin import locate
 from tokguard.evidence.tokenizer.prompt_ending import PromptEnding
 from tokguard.evidence.tokenizer.roundtrip import RoundTrip
 from tokguard.evidence.tokenizer.special_tokens import Pipeline, SpecialTokens
+from tokguard.guard.base import Location, open_base
+from tokguard.guard.export import judge_file, not_checked
 from tokguard.guard.judge import Judge, rules_on, shielded, skip
 from tokguard.guard.tokenizer import with_repairs
 from tokguard.repair import changes, writing
@@ -29,8 +33,6 @@ from tokguard.report import Finding, Report, merged
 from tokguard.rules import RULES
 from tokguard.text import counted
 from tokguard.upstream.tokenizer import undisturbed
-
-Location = str | os.PathLike[str]
 
 _NEED_A_TOKENIZER = (*stages.TOKENIZER, *stages.SAVE, *stages.FOLDER)
 _CHANGES_IDS = (
@@ -41,11 +43,17 @@ _CHANGES_IDS = (
 def check_checkpoint(
     path: Location, base: Location | None = None, config: GuardConfig | None = None, *, trust_remote_code: bool = False
 ) -> Report:
-    """Check a folder, each checkpoint in a run's output folder, or a model on the Hub. Nothing is changed.
+    """Check a folder, each checkpoint in a run's output folder, a model on the Hub or a GGUF file. Nothing is changed.
 
-    `base` is the model that it was tuned from, or the sealed adapter that it was merged from.
+    `base` is the model that it was tuned from, or the sealed adapter that it was merged from. For a GGUF file, it is
+    the folder that was trained.
     """
     judge = Judge(as_config(config))
+    if is_gguf(path):
+        try:
+            return judge_file(path, base or judge.config.base, judge, trust_remote_code=trust_remote_code)
+        except Unreadable as error:
+            return not_checked(error, judge, os.fspath(path))
     return _for_each(path, base, judge, trust_remote_code, lambda one, reference: _judge_folder(one, reference, judge))
 
 
@@ -116,14 +124,6 @@ def _folders_in(root: Path) -> list[Path]:
     return [*steps, *saves, *([root] if own.tokenizer_files else [])] or [root]
 
 
-def open_base(base: Location, trust_remote_code: bool) -> Checkpoint:
-    opened = Checkpoint(Files(locate(base)), os.fspath(base), trust_remote_code=trust_remote_code)
-    if opened.tokenizer is None:
-        error = opened.damage.serious[0]
-        raise Unreadable(f"the base {opened.name}", f"cannot be used: {error}", error.help)
-    return opened
-
-
 def code_not_run(checkpoint: Checkpoint) -> Report:
     if (name := checkpoint.unrun_code) is None:
         return Report()
@@ -159,13 +159,15 @@ def _judge_folder(checkpoint: Checkpoint, base: Checkpoint | None, judge: Judge)
         StopIds(checkpoint, base),
         checkpoint.against_seal,
     ]
+    with shielded(unconverted := Report(), "serving-mismatch"):
+        evidence += [conversion_of(checkpoint.files, tokenizer)] if checkpoint.may_generate else []
     if checkpoint.seal:
         report.summary += [] if checkpoint.against_seal.mismatches else ["the seal holds"]
     elif base:
         evidence.append(BaseComparison(checkpoint, base))
     else:
         report = skip("there is no seal, and no --base to compare with", BaseComparison)
-    return merged([judge(*evidence), report])
+    return merged([judge(*evidence), report, unconverted])
 
 
 def _fix(checkpoint: Checkpoint, base: Checkpoint | None, judge: Judge, *, dry_run: bool, force: bool) -> Report:

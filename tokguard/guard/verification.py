@@ -14,10 +14,12 @@ from tokguard.evidence.checkpoint.saved import Expected, Reloaded, SavedForm, Sa
 from tokguard.evidence.checkpoint.seal import Seal
 from tokguard.evidence.folder.files import Files
 from tokguard.evidence.folder.flag_tables import gained, stored_flags
+from tokguard.evidence.folder.origin import folders_behind
 from tokguard.guard.judge import Judge, rules_on
 from tokguard.guard.tokenizer import probe_copy, with_repairs
 from tokguard.repair import edits, search
 from tokguard.repair import tokenizer as live
+from tokguard.repair.conversion import convertible
 from tokguard.report import Report
 from tokguard.upstream.tokenizer import text_tokenizer, undisturbed, unsavable_arguments
 
@@ -101,6 +103,9 @@ def verify(processing_class: Any, files: Files, judge: Judge, where: str | None 
             candidates = (search.tidied(c, twin, allowed) for c in search.toward(files, expected.seal, twin))
             if mended := search.first_that(lambda candidate: not expected.reloaded_from(candidate), candidates, best):
                 best, left = mended, []
+        if not left and judge.repairs("serving-mismatch"):
+            kept = search.tidied(convertible(best, twin, folders_behind(twin, judge.config.base)), twin, allowed)
+            best = kept if kept.edits != best.edits and not expected.reloaded_from(kept) else best
         before = judge(SavedForm(files, twin), Reloaded("live", found), where=where)
         after = judge(SavedForm(best, twin), Reloaded("live", left), where=where)
         return Verified(best, expected.seal, with_repairs(before, after))

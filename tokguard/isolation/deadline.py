@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 from tokguard.isolation.code import is_library
 
@@ -34,3 +35,22 @@ def at_most(seconds: float) -> Iterator[None]:
         yield
     finally:
         sys.setprofile(None)
+
+
+@contextmanager
+def template_at_most(seconds: float) -> Iterator[None]:
+    """The same for a Jinja template, line by line, since its loops need not call anything."""
+    end, before = time.monotonic() + seconds, sys.gettrace()
+
+    def on_line(frame: FrameType, event: str, argument: object) -> Any:
+        if frame.f_code.co_filename != "<template>":
+            return None
+        if time.monotonic() > end:
+            raise TooSlow
+        return on_line
+
+    sys.settrace(on_line)
+    try:
+        yield
+    finally:
+        sys.settrace(before)

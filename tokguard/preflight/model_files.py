@@ -12,7 +12,8 @@ from tokguard.evidence.checkpoint.damage import Damage
 from tokguard.evidence.checkpoint.folder import Checkpoint
 from tokguard.evidence.folder.files import MODEL, Files
 from tokguard.evidence.folder.origin import locate
-from tokguard.guard.checkpoint import code_not_run, open_base
+from tokguard.guard.base import open_base
+from tokguard.guard.checkpoint import code_not_run
 from tokguard.guard.judge import Judge, skip
 from tokguard.preflight.plan import CannotRun, Plan
 from tokguard.report import Report, merged

@@ -16,6 +16,7 @@ from tokguard.evidence.folder.flag_tables import gained, stored_flags
 from tokguard.evidence.tokenizer.probes import ROLES
 from tokguard.evidence.tokenizer.special_tokens import Pipeline, token_id
 from tokguard.repair import edits, search
+from tokguard.repair.conversion import convertible
 from tokguard.upstream.portability import as_generic
 
 # These keys describe the files that a restore replaces. All others stay.
@@ -48,6 +49,8 @@ class FolderRepair:
             self._follow_the_file()
         for rule in ("baked-truncation", "not-portable"):
             self._tidy(rule)
+        if "serving-mismatch" in self._rules and self.result.may_generate:
+            self._make_convertible()
         if "stop-not-configured" in self._rules:
             self._add_stop_ids()
         if seal_held and self.change_ids and (old := self.result.seal):
@@ -153,6 +156,16 @@ class FolderRepair:
         elif self._force:
             self.result = candidate
             self.change_ids.append(rule)
+
+    def _make_convertible(self) -> None:
+        now, base = self.result, self._base
+        sources = filter(None, [base.files, base.base_files, now.base_files] if base else [now.base_files])
+        if (files := convertible(now.files, now.tokenizer, sources)).edits == now.files.edits:
+            return
+        # Beside a tokenizer.model, transformers 4 must not be left a key that makes it convert that.
+        candidate = now.with_files(search.tidied(files, now.tokenizer, ["not-portable"]))
+        if candidate.tokenizer is not None and not Expected(now.tokenizer).mismatches(candidate.tokenizer):
+            self.result = candidate
 
     def _add_stop_ids(self) -> None:
         now = self.result

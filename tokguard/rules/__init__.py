@@ -1,7 +1,20 @@
 """Pure functions from evidence to problems, one file for each subject."""
 
-from tokguard.rules import checkpoint, handlers, images, labels, model, online, preference, rows, run, served, tokenizer
+from tokguard.rules import (
+    checkpoint,
+    export,
+    handlers,
+    images,
+    labels,
+    model,
+    online,
+    preference,
+    rows,
+    run,
+    served,
+    tokenizer,
+)
 from tokguard.rules.declare import collect
 
 # A fault in one subject causes faults in the later ones, so findings of equal severity come in this order.
-RULES = collect(run, tokenizer, handlers, rows, labels, served, preference, images, online, model, checkpoint)
+RULES = collect(run, tokenizer, handlers, rows, labels, served, preference, images, online, model, checkpoint, export)

@@ -50,9 +50,16 @@ def obstacles(settings: Mapping[str, Any], tokenizer: Any, *, has_slow_vocabular
     family = name.removesuffix("Fast").removesuffix("Tokenizer")
     if family not in FAST_IN_4 and (name == "TokenizersBackend" or not has_slow_vocabulary):
         found.append(Obstacle(f"it has no class {name} that reads tokenizer.json", as_generic(tokenizer)))
-    elif family in _CONVERT_IN_4 and settings.get("add_prefix_space") is not None and not has_slow_vocabulary:
+    elif (
+        family in _CONVERT_IN_4
+        and settings.get("add_prefix_space") is not None
+        and (not has_slow_vocabulary or "backend" in settings)
+    ):
         cause = "add_prefix_space makes it look for a SentencePiece model, which was not saved"
-        remedy = {} if settings["add_prefix_space"] else as_generic(tokenizer)
+        if has_slow_vocabulary:
+            cause = "add_prefix_space makes it convert the SentencePiece model, in the place of tokenizer.json"
+        # llama.cpp's converter reads the key too, and adds the space without it.
+        remedy = {} if settings["add_prefix_space"] else as_generic(tokenizer) | {"add_prefix_space": False}
         found.append(Obstacle(cause, remedy, ("add_prefix_space",)))
     if "backend" in settings:  # Only transformers 5 writes this key, and only it leaves out the ones below.
         found += _other_defaults(settings, tokenizer, family)

@@ -215,6 +215,14 @@ def compile_template(source: str) -> None:
     _compile_jinja_template(source)
 
 
+def render_template(source: str, messages: list[Any], tools: list[Any] | None, tokens: Mapping[str, str]) -> str:
+    """In transformers' sandbox and with the generation prompt, as `apply_chat_template` does."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": True}
+    return _compile_jinja_template(source).render(**given, **tokens)
+
+
 @contextmanager
 def without_torch() -> Iterator[None]:
     """Let transformers start as if torch were not installed, which saves seconds. It remembers that for good."""

@@ -363,7 +363,9 @@ def test_tokguard_run_guards_its_own_command(limit):
     tiny.jsonl("rows.jsonl", lambda i: {"input": "Secret " * 40, "output": f"Secret {i}"})
     done = tiny.run_guarded("python", "-m", "tuning.sft_trainer", *FLAGS.split(), "--max_seq_length", str(limit))
     report = tiny.stored_report("run")
-    assert (done.returncode, bool(kit.alarms(report))) == ((1, True) if limit == 32 else (0, False)), done.stderr[-4000:]
+    assert (done.returncode, bool(kit.alarms(report))) == ((1, True) if limit == 32 else (0, False)), done.stderr[
+        -4000:
+    ]
     assert folders.fixed(report) == {"token-flags"}
     assert limit > 32 or "--max_seq_length" in report.findings[0].help
     tiny.assert_sealed(*["final"] * (limit > 32))

@@ -127,7 +127,12 @@ SOUND = {
     "pt": {"stage": "pt", "dataset": "texts", "cutoff_len": 32, "finetuning_type": "full"},
     "dpo": {"stage": "dpo", "dataset": "pairs"},
     "kto": {"stage": "kto", "dataset": "labelled"},
-    "stream": {"streaming": True, "buffer_size": 8, "dataloader_num_workers": 1, "accelerator_config": {"dispatch_batches": False}},
+    "stream": {
+        "streaming": True,
+        "buffer_size": 8,
+        "dataloader_num_workers": 1,
+        "accelerator_config": {"dispatch_batches": False},
+    },
 }
 
 

@@ -110,6 +110,12 @@ class Checkpoint:
             return task == "CAUSAL_LM" or any(kind.endswith(_GENERATES[:2]) for kind in kinds)
         return self.template.exists
 
+    @property
+    def may_generate(self) -> bool:
+        """Also a tokenizer by itself."""
+        kinds = self.files.json(MODEL).get("architectures")
+        return not kinds or any(kind.endswith(_GENERATES) for kind in kinds)
+
     @cached_property
     def base_files(self) -> Files | None:
         """An adapter's base model: the one that the user named, or else its own if that is on this machine."""

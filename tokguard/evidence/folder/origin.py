@@ -75,14 +75,16 @@ def _download_small_files(name: str, revision: str) -> Path:
     try:
         if had_bars:
             utils.disable_progress_bars()
+        commit = info.sha
         for file in wanted:
-            # The first download of a branch names it, so that the check can be repeated offline.
+            # The first download of a branch names it, so that the check can be repeated offline. It may have moved.
             known = (repository / "refs" / revision).exists()
-            hf_hub_download(name, file, revision=info.sha if known else revision)
+            fetched = Path(hf_hub_download(name, file, revision=commit if known else revision))
+            commit = fetched.parents[file.count("/")].name
     finally:
         if had_bars:
             utils.enable_progress_bars()
-    (folder := repository / "snapshots" / info.sha).mkdir(parents=True, exist_ok=True)
+    (folder := repository / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
     return folder
 
 
@@ -113,6 +115,16 @@ def source_of(tokenizer: Any) -> Origin | None:
     if remembered := _remembered_folder(tokenizer):
         return Origin(remembered, name, tokenizer) if Files(remembered).tokenizer_files else None
     return _own_among(on_this_machine(name), name, tokenizer)
+
+
+def folders_behind(tokenizer: Any, base: str | None) -> Iterator[Files]:
+    """Those on this machine that may hold a file of the tokenizer's, nearest first."""
+    own = on_this_machine(getattr(tokenizer, "name_or_path", None))
+    for folder in filter(None, (_remembered_folder(tokenizer), own, on_this_machine(base))):
+        yield Files(folder)
+    with suppress(Unreadable):
+        if own and (beneath := adapter_base(Files(own))):
+            yield Files(beneath)
 
 
 def folder_of(model: Any, tokenizer: Any) -> Path | None:

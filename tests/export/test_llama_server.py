@@ -1,0 +1,99 @@
+"""`check --server`, on a real llama-server."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tokguard import check_server, save_tokenizer
+
+import folders
+import kit
+from export import llama
+
+pytestmark = [llama.needed, pytest.mark.slow, pytest.mark.current_stack]
+SPM, BPE = llama.FAMILIES
+
+
+def alarms(file, folder, *flags):
+    with llama.serving(file, *flags) as url:
+        return llama.said(check_server(url, base=folder))
+
+
+def advised_flags(line, folder):
+    return shlex.split(re.search("llama-server with `([^`]*)`", line)[1].replace("FOLDER", str(folder)))
+
+
+@pytest.mark.parametrize("family", llama.FAMILIES)
+def test_a_sound_server_draws_no_warning_and_generates_nothing(cli, family):
+    folder, file = llama.sound(family)
+    with llama.serving(file) as url:
+        report = cli.report("--server", f"{url}/v1/", "--base", folder, "--html", "page.html")
+    assert (llama.said(report), report.skipped) == ([], [])
+    assert report.checked[0] in Path("page.html").read_text()
+    assert "completion" not in Path("server.log").read_text()
+
+
+def without_a_template(folder):
+    (folder / "chat_template.jinja").unlink()
+
+
+def with_another_template(folder):
+    (folder / "chat_template.jinja").write_text(llama.TURNS.replace("\n", ": "))
+
+
+def with_a_wrong_eos(folder):
+    folders.edit(folder, "tokenizer_config.json", eos_token="<|endoftext|>")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (without_a_template, "for a file with no chat template"),
+        (with_another_template, "writes another prompt"),
+        (with_a_wrong_eos, "will not stop at <|done|>"),
+    ],
+)
+def test_a_fault_is_named_and_the_advised_flag_cures_it(spoil, words):
+    spoil(spoiled := llama.copy_of(BPE))
+    folder, file = llama.sound(BPE)[0], llama.convert(spoiled)
+    (line,) = alarms(file, folder)
+    assert (line.startswith("error"), words in line) == (True, True)
+    assert alarms(file, folder, *advised_flags(line, folder)) == []
+
+
+def test_an_added_bos_is_named_and_the_advised_flag_cures_it():
+    tok = llama.tokenizer(SPM)
+    tok.chat_template = llama.TURNS
+    save_tokenizer(tok, llama.with_weights("out", tok))
+    (line,) = alarms(file := llama.convert("out"), "out")
+    assert line.startswith("error: prompts get a BOS")
+    assert alarms(file, "out", *advised_flags(line, "out")) == []
+
+
+def test_flat_scores_and_a_normal_marker_are_named():
+    tok = kit.tokenizer(kit.MISTRAL, template="{{ bos_token }}{% for m in messages %}▁▁user{{ m.content }}{% endfor %}")
+    tok.save_pretrained(llama.with_weights("flat", tok))
+    (line,) = alarms(llama.convert("flat"), "flat")
+    assert "the scores of the pieces are flat" in line
+    spoiled = llama.copy_of(SPM)
+    folders.edit(spoiled, "tokenizer_config.json", lambda settings: settings["added_tokens_decoder"].pop("32000"))
+    (line,) = alarms(llama.convert(spoiled), llama.sound(SPM)[0])
+    assert line.startswith("error: <|turn|> will fall into pieces")
+
+
+def test_another_model_is_one_error():
+    (line,) = alarms(llama.sound(BPE)[1], llama.sound(SPM)[0])
+    assert "this is another tokenizer" in line
+
+
+def test_the_key_comes_from_the_environment(cli, monkeypatch):
+    folder, file = llama.sound(BPE)
+    with llama.serving(file, "--api-key", "right") as url:
+        assert "asks for an API key (401)" in cli.refusal("check", "--server", url, "--base", folder)
+        monkeypatch.setenv("TOKGUARD_API_KEY", "wrong-key")
+        line = cli.refusal("check", "--server", url, "--base", folder)
+        assert ("refuses the key" in line, "wrong-key" in line) == (True, False)
+        monkeypatch.setenv("TOKGUARD_API_KEY", "right\n")
+        assert check_server(url, base=folder).ok

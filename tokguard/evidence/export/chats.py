@@ -1,0 +1,82 @@
+"""Probe conversations, and what templates make of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokguard.evidence.export.departures import Cause, Departure, Reach
+from tokguard.evidence.tokenizer.probes import quoted
+from tokguard.evidence.tokenizer.template import Message
+from tokguard.isolation.deadline import TooSlow, template_at_most
+from tokguard.upstream.tokenizer import render_template
+
+_LONGEST_RENDER = 1
+"""In seconds. A template from a file or a server is anyone's code."""
+
+
+@dataclass(frozen=True, eq=False)
+class Chat:
+    about: str
+    messages: list[Message]
+    tools: list[Any] | None = None
+
+    @property
+    def reach(self) -> Reach:
+        return "every prompt" if self is PLAIN else "some prompts"
+
+
+def _turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+_QUESTION = _turn("user", "How far is the lighthouse?")
+_PLACE = {
+    "type": "object",
+    "properties": {"place": {"type": "string", "description": "Its name"}},
+    "required": ["place"],
+}
+_TOOL = {"type": "function", "function": {"name": "distance", "description": "Measures a way", "parameters": _PLACE}}
+PLAIN = Chat("one question", [_QUESTION])
+CHATS = (
+    PLAIN,
+    Chat("a system prompt", [_turn("system", "Answer briefly."), _QUESTION]),
+    Chat("an earlier answer", [_QUESTION, _turn("assistant", "Two miles."), _turn("user", "And the harbour?")]),
+    Chat("tools", [_QUESTION], [_TOOL]),
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A template's text, with the special tokens that it may name."""
+
+    text: str
+    tokens: Mapping[str, str]
+
+    def render(self, chat: Chat) -> str | None:
+        """With the generation prompt. None if it raises."""
+        try:
+            with template_at_most(_LONGEST_RENDER):
+                return render_template(self.text, chat.messages, chat.tools, self.tokens)
+        except (Exception, TooSlow):  # A template may raise anything.
+            return None
+
+
+def first_parting(
+    trained: Mapping[Chat, str], served: Mapping[Chat, str | None], bos: str, cause: Cause = "other-template"
+) -> Iterator[Departure]:
+    """Apart from a BOS at the start, which engines add by themselves."""
+    for chat, text in served.items():
+        ours, theirs = (each.removeprefix(bos) for each in (trained[chat], text or ""))
+        if ours != theirs:
+            yield Departure(cause, chat.reach, {"chat": chat.about}, both_texts(ours, theirs if text else None))
+            return
+
+
+def both_texts(trained: str, served: str | None) -> list[tuple[str, str]]:
+    start = max(len(os.path.commonprefix([trained, served or ""])) - 24, 0)  # noqa: RUF071
+    dots = "..." * bool(start)
+    shown = "nothing: the template raises" if served is None else dots + quoted(served[start:])
+    return [("trained", dots + quoted(trained[start:])), ("served", shown)]

@@ -1,0 +1,169 @@
+"""The trained folder, as far as an export is held against it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from tokguard.evidence.checkpoint.folder import Checkpoint
+from tokguard.evidence.checkpoint.saved import stored_stop_ids
+from tokguard.evidence.export.chats import CHATS, PLAIN, Chat
+from tokguard.evidence.export.departures import Cause, Departure
+from tokguard.evidence.export.pieces import are_those_of, merges_by_score, pieces_in
+from tokguard.evidence.folder.files import Unreadable
+from tokguard.evidence.tokenizer import probes
+from tokguard.text import listed
+from tokguard.upstream import llama_cpp
+from tokguard.upstream.tokenizer import backend
+
+PARAGRAPHS = (
+    probes.WORDS,
+    "The lighthouse keeper recalibrated the barometer twice before breakfast, distrusting its optimistic forecast.",
+    "Photosynthesis converts sunlight into carbohydrates, whereas respiration gradually releases that stored energy.",
+    "After negotiating throughout Wednesday, the shareholders reluctantly approved an unprecedented restructuring.",
+    "Whisk the eggs thoroughly, fold in the almonds, and refrigerate the mixture overnight in an earthenware bowl.",
+)
+"""Ordinary words, on which every faithful engine gives the trained ids."""
+
+
+class Trained:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.name, self.tokenizer, self._checkpoint = checkpoint.name, checkpoint.tokenizer, checkpoint
+        self.added: dict[int, Any] = self.tokenizer.added_tokens_decoder
+        self.bos: str = self.tokenizer.bos_token or ""
+        self.by_scores = merges_by_score(self.tokenizer)
+        self._rust = backend(self.tokenizer)
+
+    def ids(self, text: str) -> list[int]:
+        return probes.encode_one(self.tokenizer, text)
+
+    @cached_property
+    def texts(self) -> list[str]:
+        return list(dict.fromkeys([*PARAGRAPHS, *probes.PLAIN, *probes.beside(self.tokenizer)[:16]]))
+
+    @cached_property
+    def prompts(self) -> dict[Chat, str]:
+        """Of the probe conversations that its template takes."""
+        found = {}
+        for chat in CHATS if self._checkpoint.template.exists else ():
+            with suppress(Exception):  # A template may raise anything.
+                found[chat] = self._checkpoint.template.render(
+                    chat.messages, tools=chat.tools, add_generation_prompt=True
+                )
+        return found
+
+    @cached_property
+    def markers(self) -> set[str]:
+        """The added tokens that a conversation without tools holds."""
+        written = "".join(text for chat, text in self.prompts.items() if not chat.tools)
+        return {token.content for token in self.added.values() if token.content.strip() and token.content in written}
+
+    @cached_property
+    def adds(self) -> tuple[bool, bool]:
+        """Whether the tokenizer puts its BOS before a text, and its EOS after it."""
+        framed, plain = probes.encode_one(self.tokenizer, probes.WORDS, special=True), self.ids(probes.WORDS)
+        return framed[: len(plain)] != plain, framed[-len(plain) :] != plain
+
+    @property
+    def starts_with_bos(self) -> bool:
+        """A chat does; or without a template, a text."""
+        return bool(self.bos) and self.prompts[PLAIN].startswith(self.bos) if PLAIN in self.prompts else self.adds[0]
+
+    @cached_property
+    def end(self) -> tuple[str, int] | None:
+        """The token that ends an answer."""
+        if (terminator := self._checkpoint.template.terminator) and len(terminator.ids) == 1:
+            return terminator.text, terminator.ids[0]
+        return (self.tokenizer.eos_token, self.tokenizer.eos_token_id) if self.tokenizer.eos_token else None
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """Those that the folder's `generate` stops at."""
+        stored = None
+        with suppress(Unreadable, TypeError, ValueError):
+            stored = stored_stop_ids(self._checkpoint.files)
+        ids = stored[1] if stored else self._checkpoint.seal.stop_ids if self._checkpoint.seal else []
+        return [index for index in ids if index in self.added]
+
+    @cached_property
+    def merges(self) -> list[tuple[str, ...]] | None:
+        if type(getattr(self._rust, "model", None)).__name__ != "BPE":
+            return None
+        listing = json.loads(self._rust.to_str())["model"]["merges"]
+        return [tuple(pair.split(" ", 1) if isinstance(pair, str) else pair) for pair in listing]
+
+    @cached_property
+    def scores(self) -> list[float] | None:
+        pieces = pieces_in(self._checkpoint.files)
+        fits = pieces is not None and are_those_of(pieces, self.tokenizer)
+        return [pieces.get_score(index) for index in range(pieces.get_piece_size())] if fits else None
+
+    @cached_property
+    def strips_like_a_named_model(self) -> bool:
+        """Its flags are those that llama.cpp sets by a file's name."""
+        special = {token.content: token for token in probes.special_tokens(self.tokenizer).values()}
+        others = [token for text, token in special.items() if text not in llama_cpp.NEVER_STRIP]
+        whole = special.keys() >= {*llama_cpp.NEVER_STRIP, "</s>"}
+        return whole and all(token.rstrip and not token.lstrip for token in others)
+
+    def as_llama_cpp(self, text: str, *, space: bool, strip: bool) -> list[int]:
+        """The ids from a faithful file: no flags, no normalizer, and with `space` one before each stretch of text."""
+        if self.merges is None:
+            return self.ids(text)
+        by_text, ids, after = {token.content: index for index, token in self.added.items()}, [], ""
+        for at, part in enumerate(self._added_tokens.split(text)):
+            if at % 2:
+                ids.append(by_text[after := part])
+            elif part := part.lstrip() if strip and after and after not in llama_cpp.NEVER_STRIP else part:
+                ids += [token.id for word in self._words(part, space) for token in self._rust.model.tokenize(word)]
+        return ids
+
+    def habits(self, served: Mapping[str, list[int]]) -> Iterator[Departure]:
+        """One example for each, among texts whose ids are known to be those of a faithful file."""
+        found: dict[Cause, Departure] = {}
+        for text, ids in served.items():
+            if ids != self.ids(text):
+                lines = probes.Difference(text, self.ids(text), ids).lines("trained", "served")
+                flagged = self._stripping(text)
+                found.setdefault(cause := self._habit(text), Departure(cause, "habit", {"tokens": flagged}, lines))
+        yield from found.values()
+
+    def stops_missed(self, stops: Collection[str], eos: str | None) -> Iterator[Departure]:
+        """`stops` are the tokens that the export names, beside those that llama.cpp knows by their text."""
+        stopping = {*stops, *llama_cpp.STOP_NAMES}
+        own = [self.tokenizer.eos_token, *self.tokenizer.convert_ids_to_tokens(self.stop_ids)]
+        facts = {"token": self.end[0], "id": self.end[1], "eos": eos or "not set"} if self.end else {}
+        if self.end and self.end[0] not in stopping:
+            yield Departure("no-stop", "every prompt", facts)
+        elif self.end and eos not in (*own, self.end[0]):
+            yield Departure("other-eos", "some prompts", facts)
+        elif lost := [token for token in own if token and token not in stopping]:
+            yield Departure("stop-id-lost", "habit", {"tokens": listed(list(dict.fromkeys(lost)), 4)})
+
+    def _habit(self, text: str) -> Cause:
+        if self._stripping(text):
+            return "flags"
+        if self.by_scores:
+            return "spaces"
+        normalizer = self._rust.normalizer if self._rust else None
+        return "normalization" if normalizer and normalizer.normalize_str(text) != text else "unusual-text"
+
+    def _stripping(self, text: str) -> str:
+        if self.strips_like_a_named_model:
+            return ""
+        return listed([t.content for t in self.added.values() if (t.lstrip or t.rstrip) and t.content in text], 4)
+
+    def _words(self, text: str, space: bool) -> list[str]:
+        if self.by_scores:
+            return [(" " * space + text).replace(" ", "▁")]
+        splitter = self._rust.pre_tokenizer
+        return [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+
+    @cached_property
+    def _added_tokens(self) -> re.Pattern[str]:
+        longest_first = sorted((token.content for token in self.added.values()), key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

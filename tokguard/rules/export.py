@@ -1,0 +1,185 @@
+"""Rules about what is served: a folder that will be converted, a GGUF file, a running server."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tokguard.evidence.export.departures import Cause, Engine, Export, Reach
+from tokguard.report import Severity
+from tokguard.rules.declare import Problem, rule
+
+_SEVERITY: dict[Reach, Severity] = {
+    "every prompt": Severity.ERROR,
+    "some prompts": Severity.WARNING,
+    "habit": Severity.NOTE,
+}
+_FIX = "run `tokguard fix FOLDER --base MODEL`, with the model that it was tuned from"
+_CONVERT = "convert the trained folder again"
+_FIX_AND_CONVERT = f"{_FIX}, and convert it again"
+_OWN = "nothing needs to change: llama.cpp does so with every such model"
+_SERVED: dict[Cause, tuple[str, str | None, str]] = {
+    "no-scores-file": (
+        "a GGUF file of this folder will give other ids for ordinary text",
+        "it has no tokenizer.model, from which llama.cpp's converter takes the scores; transformers 5 saves none",
+        _FIX,
+    ),
+    "foreign-scores-file": (
+        "a GGUF file of this folder will have another vocabulary, or the conversion will fail",
+        "tokenizer.model is not the one of tokenizer.json, and llama.cpp's converter prefers it",
+        f"{_FIX}; or move tokenizer.model out of the folder",
+    ),
+    "added-tokens-unlisted": (
+        "a GGUF file of this folder will lose {tokens}",
+        "beside tokenizer.model, llama.cpp's converter looks for added tokens in tokenizer_config.json",
+        "run `tokguard fix` on the folder",
+    ),
+    "terminator-unwritten": (
+        "a GGUF file of this folder will not stop at {token}",
+        "llama.cpp's converter writes only the EOS, and does not read generation_config.json",
+        "serve it with `--override-kv tokenizer.ggml.eos_token_id=int:{id}`, or train with {token} as eos_token",
+    ),
+    "vocabulary": ("{count} mean other tokens than in training", "this is another tokenizer", "{tokenizer}"),
+    "lost-tokens": ("the vocabulary lacks {tokens}", "the added tokens were lost in the conversion", _FIX_AND_CONVERT),
+    "split-tokens": ("{tokens} will fall into pieces", "{split}", "{repair}"),
+    "flat-scores": (
+        "ordinary text gets other ids than in training",
+        "the scores of the pieces are flat, as in a file that was converted without tokenizer.model",
+        _FIX_AND_CONVERT,
+    ),
+    "other-scores": ("text gets other ids than in training", "the pieces have other scores", _FIX_AND_CONVERT),
+    "other-merges": ("text gets other ids than in training", "the merges are not the trained ones: {how}", _CONVERT),
+    "other-algorithm": (
+        "text gets other ids than in training",
+        "a SentencePiece vocabulary was converted as a byte-level one, for want of tokenizer.model",
+        _FIX_AND_CONVERT,
+    ),
+    "no-splitter": (
+        "text is split into words by a default rule",
+        "tokenizer.ggml.pre is missing, as in files of an old converter",
+        "convert it again, with a current llama.cpp",
+    ),
+    "other-ids": ("text gets other ids than in training", "the tokenizer merges or splits otherwise", "{tokenizer}"),
+    "bos-added": ("prompts get a BOS that the trained ones lack", "{frame}", "{without_bos}"),
+    "bos-lost": ("prompts lack the BOS that the trained ones have", "{frame}", "{with_bos}"),
+    "bos-of-texts": (
+        "a prompt that is sent as plain text starts otherwise than the tokenizer starts it; chats do not",
+        None,
+        "if you send such prompts, {set}add_bos_token{as_bool}{value}`",
+    ),
+    "other-bos": (
+        "prompts start with {bos}, and the trained ones with {token}",
+        None,
+        "{set}bos_token_id{as_int}{id}`",
+    ),
+    "eos-added": ("every prompt ends in an EOS", "add_eos_token is on", "{without_eos}"),
+    "no-stop": ("generation will not stop at {token}", "the EOS is {eos}", "{stop}"),
+    "other-eos": ("the EOS is {eos}, and the trained one is {token}", None, "{set}eos_token_id{as_int}{id}`"),
+    "stop-id-lost": (
+        "generation will not stop at {tokens}, as it does in transformers",
+        "a GGUF file has one EOS",
+        "if the model ends answers with it, pass it under `stop` in each request",
+    ),
+    "no-template": ("there is no chat template", "{fallback}", "{template}"),
+    "no-template-alone": (
+        "the file has no chat template",
+        "llama-server then writes ChatML",
+        "if this is a chat model, convert it from a folder with its chat_template.jinja",
+    ),
+    "untrained-template": ("the file has a chat template, and the trained folder has none", None, "send plain prompts"),
+    "broken-template": ("the chat template raises on one question", None, "{template}"),
+    "other-template": ("the chat template writes another prompt for {chat}", None, "{template}"),
+    "chatml": (
+        "the server writes plain ChatML in the place of the trained prompt",
+        "llama-server does so for a file with no chat template",
+        "{template}",
+    ),
+    "tools": (
+        "tools are written otherwise than in training",
+        "servers rewrite a tool's schema before the template sees it",
+        "if the model calls tools, train with their schemas as the server writes them",
+    ),
+    "refused-chat": ("the server refuses a conversation with {chat}", "it has another chat template", "{template}"),
+    "space-setting": (
+        "a space before the text is handled otherwise than in training",
+        None,
+        "{set}add_space_prefix{as_bool}{value}`",
+    ),
+    "name-needed": (
+        "whitespace after special tokens is kept, and training dropped it",
+        "GGUF has no rstrip flag, and llama.cpp sets it only if the model's name holds `phi3`",
+        "convert it again with `--model-name phi3-tuned`",
+    ),
+    "name-strips": (
+        "whitespace after special tokens is dropped, and training kept it",
+        "llama.cpp does so if the model's name holds `phi3` or `phi-3`",
+        "convert it again with another `--model-name`",
+    ),
+    "spaces": (
+        "a space at the start of a text, or after a special token, is tokenized otherwise",
+        "llama.cpp puts a space before each stretch of text, and does not look at one that is there",
+        _OWN,
+    ),
+    "flags": (
+        "whitespace beside {tokens} is kept, and training dropped it",
+        "GGUF has no lstrip or rstrip flag",
+        "no setting cures it; train without these flags, with `repair_tokens`",
+    ),
+    "normalization": ("text that is not in Unicode's normal form gets other ids", "llama.cpp may not normalize", _OWN),
+    "unusual-text": ("some unusual text gets other ids", None, _OWN),
+}
+_OF_LLAMA_CPP = {
+    "set": "start llama-server with `--override-kv tokenizer.ggml.",
+    "as_bool": "=bool:",
+    "as_int": "=int:",
+    "tokenizer": f"check that this is the right file; if so, {_FIX_AND_CONVERT}",
+    "split": "a marker that is typed as normal text, or lost in the conversion, is not found in a prompt",
+    "repair": _FIX_AND_CONVERT,
+    "frame": "llama.cpp starts every prompt as tokenizer.ggml.add_bos_token says",
+    "without_bos": "{set}add_bos_token{as_bool}false`",
+    "with_bos": "{set}add_bos_token{as_bool}true`",
+    "without_eos": "{set}add_eos_token{as_bool}false`",
+    "stop": "{set}eos_token_id{as_int}{id}`",
+    "fallback": "llama-server then writes ChatML",
+    "template": f"start llama-server with `--jinja --chat-template-file FOLDER/chat_template.jinja`, or {_CONVERT}",
+}
+
+
+def _of_a_python_server(tokenizer: str, template: str) -> dict[str, str]:
+    own = f"start it with `{tokenizer} FOLDER`; if it has that, run `tokguard check FOLDER` in its environment"
+    words = dict.fromkeys(("tokenizer", "repair", "without_bos", "with_bos", "without_eos"), own)
+    causes = {"split": "its tokenizer lacks this added token", "frame": "its tokenizer or its template differs there"}
+    return words | causes | {"fallback": "so it refuses conversations", "template": template or own}
+
+
+_ENGINES: dict[Engine, dict[str, str]] = {
+    "Ollama": _OF_LLAMA_CPP
+    | {
+        "set": "create the model again from a file that you have changed with `gguf-set-metadata FILE tokenizer.ggml.",
+        "as_bool": " ",
+        "as_int": " ",
+        "stop": 'add `PARAMETER stop "{token}"` to the Modelfile',
+        "fallback": "Ollama then sends the bare question",
+        "template": "give the Modelfile a TEMPLATE that writes the trained prompt, and create the model again",
+    },
+    "vLLM": _of_a_python_server("--tokenizer", "start it with `--chat-template FOLDER/chat_template.jinja`"),
+    "SGLang": _of_a_python_server("--tokenizer-path", "start it with `--chat-template FOLDER/chat_template.jinja`"),
+    "TGI": _of_a_python_server("--model-id", ""),
+}
+
+
+@rule("serving-mismatch")
+def serving_mismatch(export: Export) -> Iterator[Problem]:
+    """A GGUF file or a server does not tokenize as the trained folder does, or a folder will convert to such a file.
+
+    Ids, token types, BOS and EOS, stop tokens and what the chat template renders are compared, and graded by cause.
+    What you can cure is a warning, or an error if it hits every prompt or the stop token. What llama.cpp does with
+    every such model is a note. A guarded save and `tokguard fix --base` keep the `tokenizer.model` that the converter
+    needs.
+    """
+    for found in export.departures:
+        words = dict(found.facts)
+        for name, text in _ENGINES.get(export.engine, _OF_LLAMA_CPP).items():
+            words.setdefault(name, text.format_map(defaultdict(str, words)))
+        message, cause, advice = (text and text.format(**words) for text in _SERVED[found.cause])
+        yield Problem(message or "", advice or "", cause=cause, details=found.lines, at_most=_SEVERITY[found.reach])
