@@ -9,6 +9,9 @@ MATCHED_WHOLE = (UNKNOWN, CONTROL, USER_DEFINED)
 BY_SCORES, BY_MERGES = ("llama",), ("gpt2", "gemma4")
 """The values of `tokenizer.ggml.model` whose tokens are stored as the tokenizer has them."""
 
+DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
+"""For a file that names none."""
+
 STOP_NAMES = frozenset(
     """<|eot_id|> <|eom_id|> <|im_end|> <|end|> <|return|> <|call|> <|calls|> <|flush|> <|endoftext|> <|end_of_text|>
     <end_of_turn> <end_of_utterance> <turn|> <|tool_response> <eos> </s> <EOT> _<EOT> [EOT] [EOS]

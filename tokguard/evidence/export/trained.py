@@ -105,7 +105,7 @@ class Trained:
     @cached_property
     def strips_like_a_named_model(self) -> bool:
         """Its flags are those that llama.cpp sets by a file's name."""
-        special = {token.content: token for token in probes.special_tokens(self.tokenizer).values()}
+        special = {token.content: token for token in self.added.values()}
         others = [token for text, token in special.items() if text not in llama_cpp.NEVER_STRIP]
         whole = special.keys() >= {*llama_cpp.NEVER_STRIP, "</s>"}
         return whole and all(token.rstrip and not token.lstrip for token in others)
@@ -128,7 +128,7 @@ class Trained:
         for text, ids in served.items():
             if ids != self.ids(text):
                 lines = probes.Difference(text, self.ids(text), ids).lines("trained", "served")
-                flagged = self._stripping(text)
+                flagged = listed(self._stripping, 4)
                 found.setdefault(cause := self._habit(text), Departure(cause, "habit", {"tokens": flagged}, lines))
         yield from found.values()
 
@@ -145,17 +145,17 @@ class Trained:
             yield Departure("stop-id-lost", "habit", {"tokens": listed(list(dict.fromkeys(lost)), 4)})
 
     def _habit(self, text: str) -> Cause:
-        if self._stripping(text):
+        if any(token in text for token in self._stripping):
             return "flags"
         if self.by_scores:
             return "spaces"
         normalizer = self._rust.normalizer if self._rust else None
         return "normalization" if normalizer and normalizer.normalize_str(text) != text else "unusual-text"
 
-    def _stripping(self, text: str) -> str:
-        if self.strips_like_a_named_model:
-            return ""
-        return listed([t.content for t in self.added.values() if (t.lstrip or t.rstrip) and t.content in text], 4)
+    @cached_property
+    def _stripping(self) -> list[str]:
+        flagged = [token.content for token in self.added.values() if token.lstrip or token.rstrip]
+        return [] if self.strips_like_a_named_model else flagged
 
     def _words(self, text: str, space: bool) -> list[str]:
         if self.by_scores:

@@ -32,7 +32,7 @@ class Vocabulary:
 
     def token(self, role: str) -> str | None:
         """Such as "eos"."""
-        default = {"bos": 1, "eos": 2}.get(role) if self.model in llama_cpp.BY_SCORES else None
+        default = llama_cpp.DEFAULT_IDS.get(self.model, {}).get(role)
         index = self._get(f"ggml.{role}_token_id", int)
         index = default if index is None else index
         return self.tokens[index] if index is not None and 0 <= index < len(self.tokens) else None
