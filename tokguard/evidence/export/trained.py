@@ -104,11 +104,11 @@ class Trained:
 
     @cached_property
     def strips_like_a_named_model(self) -> bool:
-        """Its flags are those that llama.cpp sets by a file's name."""
+        """Most of its flags are those that llama.cpp sets by a file's name."""
         special = {token.content: token for token in self.added.values()}
         others = [token for text, token in special.items() if text not in llama_cpp.NEVER_STRIP]
         whole = special.keys() >= {*llama_cpp.NEVER_STRIP, "</s>"}
-        return whole and all(token.rstrip and not token.lstrip for token in others)
+        return whole and 2 * sum(token.rstrip and not token.lstrip for token in others) > len(others)
 
     def as_llama_cpp(self, text: str, *, space: bool, strip: bool) -> list[int]:
         """The ids from a faithful file: no flags, no normalizer, and with `space` one before each stretch of text."""
