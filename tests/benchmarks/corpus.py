@@ -7,6 +7,7 @@ from datasets import Dataset, load_from_disk
 from transformers import AutoTokenizer
 
 import kit
+import traces
 
 
 class Corpus:
@@ -26,6 +27,12 @@ class Corpus:
     def tokenizer(self, *args):
         return AutoTokenizer.from_pretrained(self.tokenizer_folder(*args))
 
+    def with_qwen3s_template(self):
+        tok = self.tokenizer()
+        tok.add_tokens([f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for end in ("", "/")])
+        tok.chat_template = traces.template()
+        return tok
+
     def rows(self, kind, size=None, tokens=230, *, cold=False):
         """`cold` leaves no cache of an earlier preparation."""
         size = size or self.size
@@ -33,7 +40,10 @@ class Corpus:
         if cold:
             shutil.rmtree(folder, ignore_errors=True)
         if not folder.exists():
-            Dataset.from_dict(self._columns(kind, size, tokens)).save_to_disk(folder)
+            if kind == "traces":
+                traces.stored(list(map(traces.trace, range(size)))).save_to_disk(folder)
+            else:
+                Dataset.from_dict(self._columns(kind, size, tokens)).save_to_disk(folder)
         return load_from_disk(folder)
 
     def _columns(self, kind, size, tokens):
@@ -56,4 +66,9 @@ class Corpus:
                 name: [[{"role": role, "content": text}] for text in column]
                 for (name, role), column in zip(roles.items(), said, strict=True)
             }
-        return {"messages": list(map(kit.dialogue, questions, answers))}
+        chats = {"messages": list(map(kit.dialogue, questions, answers))}
+        if kind == "options":
+            return chats | {
+                "chat_template_kwargs": [{"enable_thinking": True, "case": f"case {i}"} for i in range(size)]
+            }
+        return chats

@@ -15,13 +15,16 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BAR
 
 import transformers
 
-from benchmarks import peers, scan, start, tools
+from benchmarks import heavy, peers, scan, start, tools
 from benchmarks.corpus import Corpus
 
 SECTIONS = {
     "fixed": start.fixed_cost,
     "whole": start.whole_guard,
     "pairs": start.pairs,
+    "traces": heavy.agent_traces,
+    "passes": heavy.streams,
+    "preflight": heavy.preflight,
     "steps": start.each_step,
     "cliffs": start.cliffs,
     "scan": scan.prepared_rows,

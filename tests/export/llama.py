@@ -56,7 +56,7 @@ def sound(family):
 
 
 def copy_of(family, name="copy"):
-    return shutil.copytree(sound(family)[0], Path(name))
+    return shutil.copytree(sound(family)[0], Path(name), dirs_exist_ok=True)
 
 
 def convert(folder, *flags):

@@ -35,7 +35,7 @@ def test_a_sound_file_draws_no_warning(family):
 
 def test_the_note_on_spaces_shows_the_ids_of_llama_cpp():
     folder, file = llama.sound(SPM)
-    (note,) = check_checkpoint(file, base=folder).findings
+    note = check_checkpoint(file, base=folder).findings[0]
     prompt = llama.tokenizer(SPM).apply_chat_template(kit.dialogue("How"), tokenize=False)
     served = dict(note.details)["served"].strip(". ").split()
     assert " ".join(served[:3]) in " ".join(map(str, llama.tokenize(file, prompt)))
@@ -125,7 +125,9 @@ def test_strip_flags_are_a_note_unless_a_name_sets_them():
         tok.add_tokens(["<|endoftext|>"], special_tokens=True)
     report = check_checkpoint(llama.convert("flags", "--vocab-only"), base="flags")
     assert (llama.said(report), "GGUF has no lstrip" in str(llama.said(report, "note"))) == ([], True)
-    (line,) = llama.said(check_checkpoint(llama.convert("named", "--vocab-only"), base="named"))
+    (line,) = llama.said(
+        check_checkpoint(llama.rewritten(llama.convert("named", "--vocab-only"), title=None), base="named")
+    )
     file = llama.convert("named", "--vocab-only", *re.search("`(--model-name .*)`", line)[1].split())
     assert llama.said(check_checkpoint(file, base="named")) == []
     assert llama.tokenize(file, "<|end|>\n<|turn|>") == tok.encode("<|end|>\n<|turn|>", add_special_tokens=False)

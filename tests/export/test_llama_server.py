@@ -10,6 +10,7 @@ from tokguard import check_server, save_tokenizer
 
 import folders
 import kit
+import traces
 from export import llama
 
 pytestmark = [llama.needed, pytest.mark.slow, pytest.mark.current_stack]
@@ -81,6 +82,43 @@ def test_flat_scores_and_a_normal_marker_are_named():
     folders.edit(spoiled, "tokenizer_config.json", lambda settings: settings["added_tokens_decoder"].pop("32000"))
     (line,) = alarms(llama.convert(spoiled), llama.sound(SPM)[0])
     assert line.startswith("error: <|turn|> will fall into pieces")
+
+
+def with_template(family, source):
+    (llama.copy_of(family, "trained") / "chat_template.jinja").write_text(source)
+    return llama.sound(family)[1], "trained", "--chat-template-file", "trained/chat_template.jinja"
+
+
+def test_runs_of_spaces_and_todays_date_are_notes():
+    source = "{{ bos_token }}  {{ date_string | default('1 May 2020') }}" + llama.TURNS
+    assert alarms(*with_template(SPM, source)) == []
+    assert alarms(*with_template(SPM, "{{ bos_token }} [Q]" + llama.TURNS)) == []
+
+
+def test_the_servers_own_thinking_is_named_and_the_advised_flag_cures_it():
+    source = llama.TURNS + "{% if enable_thinking %}<think>\n{% else %}<think></think>{% endif %}"
+    given = with_template(BPE, source)
+    (line,) = alarms(*given)
+    assert alarms(*given, *advised_flags(line, "trained")) == []
+
+
+def test_another_form_of_tool_results_is_named():
+    source = traces.template("qwen2_5").replace("<|im_start|>", "<|turn|>").replace("<|im_end|>", "<|done|>")
+    given = with_template(BPE, source)
+    assert alarms(*given) == []
+    Path("other.jinja").write_text(source.replace("tool_response>", "result>"))
+    (line,) = alarms(*given[:-1], "other.jinja")
+    assert line.startswith("warning: the chat template writes another prompt for a tool call")
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [("pre=str:qwen2", "warning: text is split"), ("add_eos_token=bool:true", "error: every prompt")],
+)
+def test_a_wrong_override_is_one_finding(override, words):
+    folder, file = llama.sound(BPE)
+    (line,) = alarms(file, folder, "--override-kv", f"tokenizer.ggml.{override}")
+    assert line.startswith(words)
 
 
 def test_another_model_is_one_error():

@@ -50,6 +50,8 @@ def listening(routes):
 
 def routes_of(engine, tok, *, chats=True, models=("tuned",)):
     def prompt(body):
+        for call in (call for message in body["messages"] for call in message.get("tool_calls", ())):
+            call["function"]["arguments"] = json.loads(str(call["function"]["arguments"]).replace("'", '"'))
         return tok.apply_chat_template(
             body["messages"], tools=body.get("tools"), tokenize=False, add_generation_prompt=True
         )

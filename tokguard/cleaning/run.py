@@ -15,6 +15,7 @@ from tokguard.preflight.rows import PlannedRows
 from tokguard.preflight.run import Preflight, Rehearsal
 from tokguard.preflight.selection import Selection, added_up, rows_of
 from tokguard.report import Finding, GuardError, Report, Severity, merged, problems, with_rows
+from tokguard.upstream.replay import Replay
 
 _MOST_ROUNDS = 8
 _OF_THE_SET_UP = "dropping rows would not cure this; correct it, or ignore its rule if it is meant"
@@ -49,9 +50,9 @@ def _is_alpacas_own_text(report: Report, given: Selection, plan: Plan) -> bool:
 
 def _clean(given: Selection, preflight: Preflight) -> Cleaned:
     mended = mend(given.dataset, preflight)
-    kept, dropped = replace(given, dataset=mended.dataset), list[Finding]()
+    kept, dropped, replay = replace(given, dataset=mended.dataset), list[Finding](), Replay()
     for _ in range(_MOST_ROUNDS):
-        rehearsal = preflight.rehearse({None: kept})
+        rehearsal = preflight.rehearse({None: kept}, replay)
         of_rows = [finding for finding in rehearsal.report.findings if _is_of_rows(finding)]
         dropped = added_up([*dropped, *of_rows])
         _refuse_the_set_up(rehearsal.report, dropped, len(given.numbers))
@@ -61,7 +62,7 @@ def _clean(given: Selection, preflight: Preflight) -> Cleaned:
     else:
         raise _refusal(rehearsal.report, of_rows, "each check finds more of these rows, so the cause is not in them")
     if len(preflight.splits) > 1:
-        rehearsal = preflight.rehearse({**preflight.splits, None: kept})
+        rehearsal = preflight.rehearse({**preflight.splits, None: kept}, replay)
     last = replace(rehearsal.report, checked=["the rows that are kept"]) if dropped else rehearsal.report
     report = merged([_account(mended, dropped, kept, preflight), last, _on_folders(preflight)])
     return Cleaned(replace(rehearsal, report=report), dropped)

@@ -66,7 +66,7 @@ def judge_file(path: Location, base: Location | None, judge: Judge, *, trust_rem
 
 
 def not_checked(error: Unreadable, judge: Judge, name: str) -> Report:
-    parts = [judge(Damage([error])), skip(f"{name} could not be read", Export)]
+    parts = [judge(Damage([error])), skip("nothing could be compared", Export)]
     return replace(merged(parts), checked=[name], complete=False)
 
 

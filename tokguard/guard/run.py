@@ -40,6 +40,7 @@ from tokguard.tasks.task import Task
 _NO_TOKENIZER = Unchecked(
     "the trainer has no tokenizer", "pass it: TokGuardCallback(tokenizer), or Trainer(processing_class=tokenizer)"
 )
+_OF_THE_ROWS = rules_on(*stages.DATA)
 _NO_ROWS = Unchecked("no row reached the collator", "check that the dataset gives rows")
 
 
@@ -122,7 +123,7 @@ class Guard:
     def hook(self, *rules: str) -> Iterator[None]:
         """Around all that a host's event sets off, so that only a `GuardError` leaves it. By default, of the rows."""
         trouble = Report()
-        with shielded(trouble, *(rules or rules_on(*stages.DATA))):
+        with shielded(trouble, *(rules or _OF_THE_ROWS)):
             yield
         with shielded(Report()):
             if trouble.skipped and not rules and not self._run_report.rows_judged:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tokguard.evidence.rows.table import Row, plain
+from tokguard.evidence.rows.table import Row, copied, plain
 from tokguard.evidence.sequences.batches import BATCH_COLUMNS
 from tokguard.evidence.sequences.collation import Collator, CollatorFailure
 from tokguard.evidence.sequences.measure import TOKEN_COLUMNS
@@ -100,9 +100,9 @@ class Taps(Ours):
                 index = self.last.position + 1 if self.last else 0
             elif index == 0:
                 self._begin_pass(row)
-            kept = {name: value if _is_read(name, value) else ... for name, value in row.items()}
+            kept = {name: copied(value) if _is_read(name, value) else ... for name, value in row.items()}
             self.last = RawRow(self._skipped + index, kept)
-            self.send(self.last)
+            self.send(self.last, given_up=True)
         return True
 
     def see_prepared(self, row: Any) -> bool:
@@ -128,9 +128,9 @@ class Taps(Ours):
         if self.on_failure and os.getpid() == self._owner:
             self.on_failure(error)
 
-    def send(self, event: Event) -> None:
+    def send(self, event: Event, *, given_up: bool = False) -> None:
         if self.mailbox:
-            self.mailbox.send((loaders.worker_number() or 0, event))
+            self.mailbox.send((loaders.worker_number() or 0, event), given_up=given_up)
 
     def stop_for(self, found: Report) -> GuardError | None:
         """For a failure that is about to end the run."""
@@ -247,7 +247,10 @@ class CollatorTap(Ours):
             return loaders.raised_whole(stop)
         with taps._recording():
             if seen:
-                taps.send(Collating(seen.positions, seen.rows, _columns(batch) if self._records else None))
+                taps.send(
+                    Collating(seen.positions, seen.rows, _columns(batch) if self._records else None),
+                    given_up=not self._records,
+                )
         return batch
 
 
@@ -265,9 +268,9 @@ def _tokens(row: Any) -> Row:
     if not isinstance(row, Mapping):
         return {}
     if "input_ids" not in row:  # It is the collator that tokenizes.
-        return {name: value for name, value in row.items() if type(value) in _SMALL}
+        return {name: copied(value) for name, value in row.items() if type(value) in _SMALL}
     values = {name: plain(row[name]) for name in TOKEN_COLUMNS if name in row}
-    return {name: list(value) if isinstance(value, list | tuple) else value for name, value in values.items()}
+    return {name: copied(list(value) if isinstance(value, tuple) else value) for name, value in values.items()}
 
 
 def _columns(batch: Any) -> dict[str, Any]:

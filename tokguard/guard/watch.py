@@ -244,7 +244,7 @@ class Watch:
         report, setting = Report(), self._loss_setting
         with shielded(self._trouble if setting else Report(), *rules_on(SequenceScan)):
             if setting:
-                scan = setting.scan(self._preparation(lot, first_of(lot.rows)))
+                scan = setting.scan(replace(self._preparation(lot, first_of(lot.rows)), is_a_lot=len(lot) >= LOT))
                 evidence = stages.at_the_loss(scan, setting.embedding) if scan.total else []
                 report = self._judge(*evidence, where=self._where)
                 self._trouble.complete &= report.complete

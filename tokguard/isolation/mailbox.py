@@ -24,7 +24,7 @@ class Mailbox:
     def __init__(self, *, from_workers: bool) -> None:
         self._owner = os.getpid()
         self._folder = Path(tempfile.mkdtemp(prefix="tokguard-")) if from_workers else None
-        self._held: deque[bytes] = deque(maxlen=_MOST_HELD)
+        self._held: deque[object] = deque(maxlen=_MOST_HELD)
         self._read: dict[Path, int] = {}
         self._part = 0
         self.close = weakref.finalize(self, _remove, self._folder, self._owner)
@@ -32,12 +32,12 @@ class Mailbox:
     def __getstate__(self) -> dict[str, Any]:
         return {"_owner": self._owner, "_folder": self._folder, "_held": deque(maxlen=0), "_part": 0}
 
-    def send(self, message: object) -> None:
-        """It is copied at once, so the sender may go on changing it."""
-        content = pickle.dumps(message)
+    def send(self, message: object, *, given_up: bool = False) -> None:
+        """Unless it is `given_up`, it is copied at once, so that the sender may go on changing it."""
         if os.getpid() == self._owner:
-            self._held.append(content)
+            self._held.append(message if given_up else pickle.loads(pickle.dumps(message)))
         elif self._folder:
+            content = pickle.dumps(message)
             with self._file(self._part).open("ab") as file:
                 file.write(len(content).to_bytes(8, "little") + content)
                 if file.tell() > _PART_BYTES:
@@ -47,7 +47,7 @@ class Mailbox:
     def collect(self) -> Iterator[Any]:
         """Each sender's messages come in their order."""
         while self._held:
-            yield pickle.loads(self._held.popleft())
+            yield self._held.popleft()
         for path in sorted(self._folder.glob("*")) if self._folder else ():
             yield from map(pickle.loads, self._unread(path))
 

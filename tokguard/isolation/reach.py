@@ -154,6 +154,10 @@ class Reach:
             return self._object(value)
         if libraries.passes_rows_on(kind):
             return self._held_by_library(value)
+        if any(
+            base.__name__ == "TrainingArguments" for base in kind.__mro__
+        ):  # TRL's own steps read their limit there.
+            return ()
         if package_of(kind) in libraries.STEADY and not isinstance(value, Iterator):
             return ()
         if (package_of(kind), kind.__name__) in (("torch", "dtype"), ("builtins", "object")) or _is_cpu(value):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from tokguard.guard.judge import Judge, skip
 from tokguard.guard.ranks import alone
 from tokguard.guard.splits import EVALUATION, evaluation_set
 from tokguard.isolation.traces import without_trace
+from tokguard.preflight.cores import processes_for
 from tokguard.preflight.formatter import imported
 from tokguard.preflight.model_files import open_model, with_processor
 from tokguard.preflight.plan import CannotRun, Input, Plan
@@ -32,6 +33,7 @@ from tokguard.rules import fixes
 from tokguard.text import counted
 from tokguard.upstream import loading, sft_script
 from tokguard.upstream.lone_process import as_a_lone_process
+from tokguard.upstream.replay import Replay
 from tokguard.upstream.tokenizer import undisturbed
 
 _AFTER_PREPARATION = (*stages.LOSS, *stages.MODEL, *stages.SAVE)
@@ -91,7 +93,8 @@ class Preflight:
         rehearsal = self.rehearse(self.splits)
         return replace(rehearsal, report=merged([*files, rehearsal.report, Report(summary=steps)]))
 
-    def rehearse(self, splits: Splits) -> Rehearsal:
+    def rehearse(self, splits: Splits, replay: Replay | None = None) -> Rehearsal:
+        """Each rehearsal with one `replay` must be on rows of the same dataset."""
         if self.model.tokenizer is None:
             return Rehearsal(self.model.report, splits[None])
         with sft_script.overheard(progress=sys.stderr.isatty() or "ipykernel" in sys.modules) as said:
@@ -104,7 +107,8 @@ class Preflight:
                 args = trainer.arguments(self.choice, self.settings, self.scratch)
                 left, findings = splits, list[Finding]()
                 while True:
-                    attempt = trainer.attempt(self.plan, self.choice.task, self.model, args, left, self.config)
+                    with self._preparing(left, args, replay):
+                        attempt = trainer.attempt(self.plan, self.choice.task, self.model, args, left, self.config)
                     findings = added_up([*findings, *attempt.report.findings])
                     if not attempt.crash or (fewer := _without_crashing_rows(left, findings)) is None:
                         break
@@ -117,6 +121,21 @@ class Preflight:
         warned = [f"TRL warns: {_abridged(text)}" for text in said if "attention" not in text.lower()]
         lines = [*_set_aside(splits, left), _preparation(self.plan, args), *warned]
         return Rehearsal(merged([report, Report(summary=lines), self._remarks(splits)]), left[None], attempt.sequences)
+
+    @contextmanager
+    def _preparing(self, splits: Splits, args: Any, replay: Replay | None) -> Iterator[None]:
+        """On all cores; or, where cleaning comes back with fewer rows, from the last results.
+
+        A formatter may have state, so it meets every row in order.
+        """
+        numbers = splits[None].numbers
+        others = (len(split.numbers) for where, split in splits.items() if where)
+        if self.plan.formatter or getattr(args, "packing", False) or len(numbers) in others:
+            replay = None
+        if hasattr(args, "dataset_num_proc") and "dataset_num_proc" not in self.settings and not self.plan.formatter:
+            args.dataset_num_proc = None if replay and replay.covers(numbers) else processes_for(len(numbers))
+        with replay.of(numbers) if replay else nullcontext():
+            yield
 
     def _remarks(self, splits: Splits) -> Report:
         unread = [len(split.rows.dataset) for split in splits.values() if split.rows.partial]

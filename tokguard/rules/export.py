@@ -117,8 +117,34 @@ _SERVED: dict[Cause, tuple[str, str | None, str]] = {
     ),
     "spaces": (
         "a space at the start of a text, or after a special token, is tokenized otherwise",
-        "llama.cpp puts a space before each stretch of text, and does not look at one that is there",
-        _OWN,
+        "llama.cpp puts a space before each stretch of text, or before none",
+        "no setting cures it whole; without that space, chats that start with a special token match and plain text "
+        "does not: {set}add_space_prefix{as_bool}false`",
+    ),
+    "runs-of-spaces": (
+        "runs of spaces, as in indented code, are merged otherwise",
+        "llama.cpp goes by SentencePiece's scores, and tokenizer.json lists the merges in another order",
+        "no setting of llama.cpp cures it",
+    ),
+    "other-splitter": (
+        "text is split into words otherwise than in training",
+        "tokenizer.ggml.pre names the rule of another tokenizer",
+        "convert it again with a current llama.cpp, and do not override that key",
+    ),
+    "thinking": (
+        "the server writes the prompt with another enable_thinking than the template's default",
+        None,
+        "start llama-server with `--reasoning {value}`, unless the model was trained with that option",
+    ),
+    "date": (
+        "the server writes today's date into the prompt",
+        "llama-server sets date_string for every template that reads it",
+        "to keep the trained date, set date_string with `--chat-template-kwargs`",
+    ),
+    "options": (
+        "the server has the trained template, and writes another prompt for {chat}",
+        "it gives the template other options, or does not use it",
+        "start llama-server with `--jinja`, and check its `--chat-template-kwargs`",
     ),
     "flags": (
         "whitespace beside {tokens} is kept, and training dropped it",

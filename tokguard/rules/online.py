@@ -47,7 +47,7 @@ def _of_blindness(found: Blindness) -> tuple[str, str]:
     if found.kind == "written":
         return (
             "the prompt ends with it, so completions start after it",
-            f"put {tag} before each text, or drop it from the test",
+            f"drop it from the test, or put {tag} before each text if the test expects it there",
         )
     decode = "decode `completion_ids` in the function, with skip_special_tokens=False"
     if found.kind == "parsed":

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from itertools import pairwise
+
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 MATCHED_WHOLE = (UNKNOWN, CONTROL, USER_DEFINED)
 """A token of another type is never found in a text, and falls into pieces."""
@@ -55,3 +58,12 @@ def needs_no_scores(architectures: list[str]) -> bool:
 
 def reads_any_tokenizer_model(architectures: list[str]) -> bool:
     return any(kind.startswith(_TRY_SENTENCEPIECE_FIRST) for kind in architectures)
+
+
+def by_scores(text: str, scored: Mapping[str, float]) -> list[str]:
+    """The pieces of a text: the neighbours whose join scores highest are merged first."""
+    pieces = list(text)
+    while joins := [(scored[a + b], -at) for at, (a, b) in enumerate(pairwise(pieces)) if a + b in scored]:
+        at = -max(joins)[1]
+        pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+    return pieces

@@ -215,7 +215,7 @@ def compile_template(source: str) -> None:
     _compile_jinja_template(source)
 
 
-def render_template(source: str, messages: list[Any], tools: list[Any] | None, tokens: Mapping[str, str]) -> str:
+def render_template(source: str, messages: list[Any], tools: list[Any] | None, tokens: Mapping[str, Any]) -> str:
     """In transformers' sandbox and with the generation prompt, as `apply_chat_template` does."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 

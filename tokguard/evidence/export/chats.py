@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,6 +26,14 @@ class Chat:
     tools: list[Any] | None = None
 
     @property
+    def request(self) -> dict[str, Any]:
+        """In OpenAI's form, where the arguments of a call are text."""
+        messages = copy.deepcopy(self.messages)
+        for call in (call for message in messages for call in message.get("tool_calls", ())):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+        return {"messages": messages} | ({"tools": self.tools} if self.tools else {})
+
+    @property
     def reach(self) -> Reach:
         return "every prompt" if self is PLAIN else "some prompts"
 
@@ -39,21 +49,25 @@ _PLACE = {
     "required": ["place"],
 }
 _TOOL = {"type": "function", "function": {"name": "distance", "description": "Measures a way", "parameters": _PLACE}}
+_CALL = {"id": "probe0001", "type": "function", "function": {"name": "distance", "arguments": {"place": "lighthouse"}}}
+_CALLING = _turn("assistant", "") | {"tool_calls": [_CALL]}
+_RESULT = _turn("tool", "Two miles.") | {"tool_call_id": "probe0001"}
 PLAIN = Chat("one question", [_QUESTION])
 CHATS = (
     PLAIN,
     Chat("a system prompt", [_turn("system", "Answer briefly."), _QUESTION]),
     Chat("an earlier answer", [_QUESTION, _turn("assistant", "Two miles."), _turn("user", "And the harbour?")]),
     Chat("tools", [_QUESTION], [_TOOL]),
+    Chat("a tool call", [_QUESTION, _CALLING, _RESULT], [_TOOL]),
 )
 
 
 @dataclass(frozen=True)
 class Source:
-    """A template's text, with the special tokens that it may name."""
+    """A template's text, with the special tokens and options that it may name."""
 
     text: str
-    tokens: Mapping[str, str]
+    tokens: Mapping[str, Any]
 
     def render(self, chat: Chat) -> str | None:
         """With the generation prompt. None if it raises."""

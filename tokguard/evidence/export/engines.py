@@ -37,7 +37,7 @@ class Server:
 
     def prompt(self, chat: Chat) -> tuple[list[int], str | None]:
         """The ids that the model would be given, and their text if the server tells it."""
-        request = {"messages": chat.messages} | ({"tools": chat.tools} if chat.tools else {})
+        request = chat.request
         if self.engine == "llama-server":
             text = self._field(self._post("/apply-template", request), "prompt", str, "/apply-template")
             return self.ids(text, framed=True), text

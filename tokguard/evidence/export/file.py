@@ -136,7 +136,7 @@ def _of_the_frame(file: Vocabulary, trained: Trained) -> Iterator[Departure]:
 
 
 def _of_whitespace(file: Vocabulary, trained: Trained) -> Iterator[Departure]:
-    strips = llama_cpp.strips_by_name(file.title) if isinstance(file.title, str) else trained.strips_like_a_named_model
+    strips = trained.strips_like_a_named_model if file.title is None else llama_cpp.strips_by_name(file.title)
     yield from of_the_settings(trained, space=file.adds_space, strip=strips)
     texts = [*trained.prompts.values(), *trained.texts]
     space = file.adds_space and adds_space(trained)
@@ -176,7 +176,8 @@ def _of_the_template(file: Vocabulary, trained: Trained) -> Iterator[Departure]:
 
 def compare_template(source: Source, trained: Trained, for_tools: Source | None = None) -> Iterator[Departure]:
     """With the trained special tokens, since another BOS or EOS is a fault of its own."""
-    tokens = {role: str(token) for role, token in trained.tokenizer.special_tokens_map.items()}
     sources = {chat: (for_tools if chat.tools else None) or source for chat in trained.prompts}
-    served = {chat: Source(each.text, tokens).render(chat) for chat, each in sources.items()}
+    served = {
+        chat: Source(each.text, trained.tokenizer.special_tokens_map).render(chat) for chat, each in sources.items()
+    }
     yield from first_parting(trained.prompts, served, trained.bos)

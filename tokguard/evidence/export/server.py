@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,12 +17,13 @@ from tokguard.evidence.export.departures import Cause, Departure, Export, Reach
 from tokguard.evidence.export.engines import Server
 from tokguard.evidence.export.trained import PARAGRAPHS, Trained
 from tokguard.evidence.export.vocabulary import Vocabulary
-from tokguard.evidence.tokenizer.probes import Difference, quoted
+from tokguard.evidence.tokenizer.probes import EVERYDAY, Difference, quoted
 from tokguard.text import listed
 from tokguard.upstream import llama_cpp
 
 _TOKENS_ASKED = 48
 """Added tokens that are asked for one by one, the template's first."""
+_OF_THE_TEMPLATE = ("chatml", "no-template", "other-template", "refused-chat", "thinking", "options")
 _NO_TEMPLATE = re.compile(r"chat.?template|template (is )?not|no template|missing template", re.IGNORECASE)
 
 
@@ -34,6 +36,7 @@ class _Probing:
         self._server, self._trained, self._is_llama_cpp = server, trained, server.engine == "llama-server"
         self._unseen: list[str] = []
         self._served: dict[str, list[int]] = {}
+        self._adds_eos = False
         self._frame = (0, 0)
         """How many ids a server that always adds them puts before a text, and after it."""
 
@@ -72,7 +75,8 @@ class _Probing:
             self._frame = (has_bos, has_eos)
         if has_bos != trained.adds[0] and not trained.prompts:
             yield Departure("bos-added" if has_bos else "bos-lost", "every prompt")
-        if has_eos and not trained.adds[1]:
+        self._adds_eos = has_eos and not trained.adds[1]
+        if self._adds_eos:
             yield Departure("eos-added", "every prompt")
 
     def _of_paragraphs(self) -> Iterator[Departure]:
@@ -106,7 +110,10 @@ class _Probing:
         strip = any(self._shows_stripping(text, ids, space) for text, ids in served.items())
         settings = list(file.of_the_settings(trained, space=space, strip=strip))
         yield from settings or trained.habits({text: ids for text, ids in served.items() if text not in other})
-        yield from (self._parting("unusual-text", "habit", text) for text in other[:1])
+        if everyday := [text for text in other if text.isascii() and text in EVERYDAY and not trained.by_scores]:
+            yield self._parting("other-splitter", "some prompts", everyday[0])
+        else:
+            yield from (self._parting("unusual-text", "habit", text) for text in other[:1])
 
     def _shows_stripping(self, text: str, ids: list[int], space: bool) -> bool:
         stripped, whole = (self._trained.as_llama_cpp(text, space=space, strip=strip) for strip in (True, False))
@@ -119,11 +126,12 @@ class _Probing:
             except Refused as refusal:
                 found = list(self._of_a_refusal(chat, refusal))
             else:
+                ids = ids[:-1] if self._adds_eos and self._is_llama_cpp else ids
                 found = list(self._of_a_chat(chat, ids, text, texts_agree))
             yield from found
             if chat is PLAIN and self._unseen[-1:] == [self._no_chats]:
                 return
-            if any(each.cause in ("chatml", "no-template", "other-template", "refused-chat") for each in found):
+            if any(each.cause in _OF_THE_TEMPLATE for each in found):
                 return
 
     def _of_a_refusal(self, chat: Chat, refusal: Refused) -> Iterator[Departure]:
@@ -134,6 +142,8 @@ class _Probing:
             self._unseen.append(self._no_chats)
         elif chat.tools:
             self._unseen.append(f"{self._server.engine} refuses a conversation with tools ({refusal.status})")
+        elif refusal.status >= 500 and not self._is_llama_cpp:
+            raise refusal
         else:
             yield Departure("refused-chat", chat.reach, {"chat": chat.about}, lines)
 
@@ -154,19 +164,35 @@ class _Probing:
             yield Departure("bos-added" if leading > expected else "bos-lost", "every prompt", lines=lines)
         elif texts_agree and self._is_faithful(prompt, ids):
             yield from trained.habits({prompt: ids})
-        elif texts_agree and not (self._is_llama_cpp and chat.tools):
+        elif texts_agree:
             lines = Difference(prompt, trained.ids(prompt), ids).lines("trained", "served")
-            yield Departure("other-ids", chat.reach, lines=lines)
+            if self._is_llama_cpp and trained.by_scores:
+                yield Departure("runs-of-spaces", "habit", lines=lines)
+            else:
+                yield Departure("other-splitter" if self._is_llama_cpp else "other-ids", chat.reach, lines=lines)
 
     def _other_template(self, chat: Chat, lines: list[tuple[str, str]], text: str | None) -> Departure:
         source = self._server.facts.get("chat_template")
         if self._is_llama_cpp and text == Source(llama_cpp.CHATML, {}).render(chat) and len(str(source)) < 400:
             return Departure("chatml", chat.reach, lines=lines)
-        found = Departure("other-template", chat.reach, {"chat": chat.about}, lines)
-        if chat.tools and not (
-            isinstance(source, str) and any(file.compare_template(Source(source, {}), self._trained))
-        ):
-            return replace(found, cause="tools", reach="habit")
+        found, known = Departure("other-template", chat.reach, {"chat": chat.about}, lines), isinstance(source, str)
+        if known and any(file.compare_template(Source(str(source), {}), self._trained)):
+            return found
+        if known and text:
+            found = self._by_an_option(replace(found, cause="options"), str(source), chat, text)
+        unexplained = found.cause in ("options", "other-template")
+        return replace(found, cause="tools", reach="habit") if chat.tools and unexplained else found
+
+    def _by_an_option(self, found: Departure, source: str, chat: Chat, text: str) -> Departure:
+        """The server has the trained template, and gives it a variable of its own."""
+        tokens, bos = self._trained.tokenizer.special_tokens_map, self._trained.bos
+        for thinking, date in product((None, True, False), (None, time.strftime("%d %b %Y"))):
+            given = {"enable_thinking": thinking, "date_string": date}
+            written = Source(source, tokens | {name: value for name, value in given.items() if value is not None})
+            if (written.render(chat) or "").removeprefix(bos) == text.removeprefix(bos):
+                if thinking is None:
+                    return replace(found, cause="date", reach="habit")
+                return replace(found, cause="thinking", facts={"value": "off" if thinking else "on"})
         return found
 
     @property
@@ -189,6 +215,7 @@ class _Probing:
 def _of_ollama(server: Server, trained: Trained) -> Export:
     """It tokenizes nothing on request, and shows the keys of its file."""
     vocabulary = Vocabulary(server.facts["model_info"], f"{server.model} at {server.connection.url}")
+    vocabulary.title = server.facts["model_info"].get("general.name")
     stops = re.findall(r'^stop\s+"?(.*?)"?\s*$', str(server.facts.get("parameters") or ""), re.MULTILINE)
     found, unseen = file.compare_tokens(vocabulary, trained, [*vocabulary.stops, *stops])
     unseen.append("Ollama has no route for ids, so the keys of its file are compared")

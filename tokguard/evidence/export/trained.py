@@ -119,7 +119,7 @@ class Trained:
             if at % 2:
                 ids.append(by_text[after := part])
             elif part := part.lstrip() if strip and after and after not in llama_cpp.NEVER_STRIP else part:
-                ids += [token.id for word in self._words(part, space) for token in self._rust.model.tokenize(word)]
+                ids += [index for word in self._words(part, space) for index in self._of_a_word(word)]
         return ids
 
     def habits(self, served: Mapping[str, list[int]]) -> Iterator[Departure]:
@@ -148,7 +148,7 @@ class Trained:
         if any(token in text for token in self._stripping):
             return "flags"
         if self.by_scores:
-            return "spaces"
+            return "runs-of-spaces" if text.count("  ") and not self._added_tokens.search(text) else "spaces"
         normalizer = self._rust.normalizer if self._rust else None
         return "normalization" if normalizer and normalizer.normalize_str(text) != text else "unusual-text"
 
@@ -157,9 +157,25 @@ class Trained:
         flagged = [token.content for token in self.added.values() if token.lstrip or token.rstrip]
         return [] if self.strips_like_a_named_model else flagged
 
+    @cached_property
+    def _scored(self) -> dict[str, float]:
+        return dict(
+            zip(self.tokenizer.convert_ids_to_tokens(range(len(self.scores or ()))), self.scores or (), strict=True)
+        )
+
+    def _of_a_word(self, word: str) -> list[int]:
+        if self.by_scores and word in self._scored:
+            return [self._rust.token_to_id(word)]
+        return [token.id for token in self._rust.model.tokenize(word)]
+
     def _words(self, text: str, space: bool) -> list[str]:
         if self.by_scores:
-            return [(" " * space + text).replace(" ", "▁")]
+            whole = (" " * space + text).replace(" ", "▁")
+            if not self._scored:
+                return [whole]
+            # No piece spans from a word into the spaces before the next.
+            stretches = re.split("(?<=[^▁])(?=▁)", whole)
+            return [piece for stretch in stretches for piece in llama_cpp.by_scores(stretch, self._scored)]
         splitter = self._rust.pre_tokenizer
         return [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
 

@@ -28,7 +28,8 @@ class Vocabulary:
         self.adds_bos = llama_cpp.adds_bos(self._get("ggml.add_bos_token", bool), self.model, self.splitter)
         self.adds_eos = bool(self._get("ggml.add_eos_token", bool))
         self.adds_space = self.model in llama_cpp.BY_SCORES and self._get("ggml.add_space_prefix", bool) is not False
-        self.title = keys.get("general.name")
+        self.title: str | None = str(keys.get("general.name", ""))
+        """None where a server leaves it out."""
 
     def token(self, role: str) -> str | None:
         """Such as "eos"."""

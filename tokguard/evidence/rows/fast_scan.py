@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tokguard.evidence.rows.inspection import CALL_KEYS, REASONING_KEYS, WEIGHT_KEYS, Inspector
+from tokguard.evidence.rows.inspection import WEIGHT_KEYS, Inspector
 from tokguard.evidence.rows.preferences import SHORTEST_PROMPT
+from tokguard.evidence.rows.shapes import CALL_KEYS, REASONING_KEYS
 from tokguard.evidence.rows.table import is_list, is_text
 
 Mask = NDArray[np.bool_]

@@ -1,19 +1,19 @@
-"""What is wrong with one raw row, and what shape its conversation has."""
+"""What is wrong with one raw row."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokguard.evidence.rows.columns import Columns
 from tokguard.evidence.rows.fault import Fault
 from tokguard.evidence.rows.preferences import as_a_preference
 from tokguard.evidence.rows.roles import meant_role
+from tokguard.evidence.rows.shapes import BESIDE_CONTENT, CALL_KEYS, Shape, literals_in, options_of, shape_of, sign_of
 from tokguard.evidence.rows.table import Row, Rows, in_a_batch_of_one
 from tokguard.evidence.rows.tool_calls import call_faults
 from tokguard.evidence.tokenizer.flags import shipped_tokens
@@ -21,28 +21,18 @@ from tokguard.evidence.tokenizer.template import MARKER, Message, Template
 from tokguard.text import clipped
 from tokguard.upstream.tokenizer import added_tokens
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-CALL_KEYS = ("tool_calls", "function_call")
 THINKING = ("<think>", "</think>")
 WEIGHT_KEYS = ("weight", "train", "training", "trainable")
 OPTION_COLUMNS = ("tools", "chat_template_kwargs")
 
 _RENAME_THE_KEY = "store its words under `text`, or make the content one string"
-_SAID = ("role", "content", *CALL_KEYS, *REASONING_KEYS)
+_SAID = ("role", "content", *BESIDE_CONTENT)
 _WRITTEN_BY_USERS = re.compile(r"think|reason|tool_?(call|response)|image|video|audio", re.IGNORECASE)
 _TESTED_FOR = re.compile(r"""(?:split|replace|startswith|endswith)\(\s*(['"])([^'"\\]{3,40})\1""")
 
 
 _UNANSWERED = Fault("empty", "the conversation has no assistant turn")
 UNWANTED = Fault("unwanted", "an answer is marked as not to be trained on")
-
-
-class Shape(NamedTuple):
-    """What conversations share that a template treats alike."""
-
-    ends_in_answer: bool
-    turns: Hashable
-    options: Hashable
 
 
 @dataclass
@@ -54,7 +44,7 @@ class Inspector:
     rendered: bool = True
     """False where the host writes the conversations without the template."""
 
-    def inspect(self, row: Row) -> tuple[set[Fault], Hashable]:
+    def inspect(self, row: Row) -> tuple[set[Fault], Shape | None]:
         """The row's faults, and its shape if it is a conversation that can be rendered."""
         if self.columns.kind == "tokens":
             return set(self._token_faults(row)), None
@@ -63,25 +53,24 @@ class Inspector:
             faults = as_a_preference(faults, row, self.columns)
         return faults, shape
 
-    def _of_a_chat(self, row: Row) -> tuple[set[Fault], Hashable]:
+    def _of_a_chat(self, row: Row) -> tuple[set[Fault], Shape | None]:
         if faults := set(self._structure_faults(row)):
             return faults, None
-        messages = self.messages(row)
-        signs: list[Hashable] = []
+        messages, signs = self.messages(row), []
+        meant = [meant_role(message["role"]) for message in messages]
         for message in messages:
-            found = {hit for text in texts(message.get("content")) for hit in self._watched.findall(text)}
-            faults |= {self._controls[hit] for hit in found if hit in self._controls}
-            signs.append((message["role"], _form(message), *sorted(found - self._controls.keys())))
-        # Neighbouring pairs, not the whole sequence: nearly every long trace of tool calls would be a shape of its own.
-        pairs = frozenset(pairwise(signs))
-        options = (bool(row.get("tools")), repr(row.get("chat_template_kwargs")))
-        answered = meant_role(messages[-1]["role"]) in ("assistant", None)
-        shape = Shape(answered, (signs[0], *signs[-2:], pairs), options)
-        if row.get("tools") or any(message.get(key) for message in messages for key in CALL_KEYS):
+            sign, content = sign_of(message), message.get("content")
+            if hits := self._watched.findall(content if isinstance(content, str) else "\0".join(texts(content))):
+                faults |= {self._controls[hit] for hit in hits if hit in self._controls}
+                sign += tuple(sorted(set(hits) - self._controls.keys()))
+            signs.append(sign)
+        keys = set().union(*messages)
+        if row.get("tools") or not keys.isdisjoint(CALL_KEYS):
             faults.update(call_faults(messages, row.get("tools"), nulls_stay=self.nulls_stay))
-        if any(map(is_unwanted, messages)):
+        if not keys.isdisjoint(WEIGHT_KEYS) and any(map(is_unwanted, messages)):
             faults.add(UNWANTED)
-        return faults | set(self._answer_faults(row, messages)), shape
+        faults.update(self._answer_faults(row, messages, meant))
+        return faults, shape_of(signs, meant, options_of(row, self._literals))
 
     def columns_read(self, rows: Rows) -> list[str]:
         """Those that become tokens."""
@@ -120,6 +109,10 @@ class Inspector:
         return sorted({*self._controls, *THINKING, *tested}, reverse=True)
 
     @cached_property
+    def _literals(self) -> frozenset[str]:
+        return literals_in(self.template.text if self.template else "")
+
+    @cached_property
     def _watched(self) -> re.Pattern[str]:
         return re.compile("|".join(map(re.escape, self.watched)))
 
@@ -145,7 +138,7 @@ class Inspector:
                 return
             if not isinstance(value, list) or not value:
                 yield _wrong(name, value, "a list of integers")
-            elif not all(isinstance(item, int) for item in value):
+            elif not all(issubclass(kind, int) for kind in set(map(type, value))):
                 yield Fault("bad", f"`{name}` holds something other than integers")
             elif name != "labels" and isinstance(row["input_ids"], list) and len(value) != len(row["input_ids"]):
                 yield Fault("bad", f"`{name}` is not as long as `input_ids`")
@@ -170,25 +163,27 @@ class Inspector:
         for message in self.messages(row):
             if not isinstance(message.get("role"), str):
                 yield Fault("bad", "a message has no role")
-            content = message.get("content")
-            if content is None and not any(message.get(key) for key in (*CALL_KEYS, *REASONING_KEYS)):
+            if isinstance(content := message.get("content"), str):
+                continue
+            if content is None and not any(map(message.get, BESIDE_CONTENT)):
                 yield Fault("bad", "a message's content is null")
-            elif not isinstance(content, str | list | None) and meant_role(message.get("role")) != "tool":
+            elif not isinstance(content, list | None) and meant_role(message.get("role")) != "tool":
                 yield Fault("bad", f"a message's content is {_a(content)}, not text")
             elif isinstance(content, list) and any(map(_lacks_its_text, content)):
                 yield Fault("bad", "a content part of the type `text` has no key `text`", _RENAME_THE_KEY)
 
-    def _answer_faults(self, row: Row, messages: list[Message]) -> Iterator[Fault]:
+    def _answer_faults(self, row: Row, messages: list[Message], meant: list[str | None]) -> Iterator[Fault]:
         if self.columns.answers == "absent":
             yield from _prompt_faults(messages)
             return
         taught = row[self.columns.names[-1]] if self.columns.has_prompt else messages
-        roles = [meant_role(message["role"]) for message in taught]
+        roles = meant[-len(taught) :]
         if "assistant" not in roles and None not in roles:
             yield _UNANSWERED
         for role, message in zip(roles, taught, strict=True):
-            said = any(text.strip() for text in texts(message.get("content")))
-            if role == "assistant" and not said and not any(map(message.get, (*CALL_KEYS, *REASONING_KEYS))):
+            if role != "assistant" or any(map(message.get, BESIDE_CONTENT)):
+                continue
+            if not any(map(str.strip, texts(message.get("content")))):
                 yield Fault("empty", "an answer is blank")
 
 
@@ -224,16 +219,6 @@ def _folded(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _folded(item) for key, item in value.items() if key != "id" or "function" not in value}
     return list(map(_folded, value)) if isinstance(value, list) else value
-
-
-def _form(message: Message) -> Hashable:
-    content, calls = message.get("content"), message.get("tool_calls")
-    size = min(len(content), 2) if isinstance(content, list) else bool(content)
-    call = calls[0] if isinstance(calls, list) and calls else None
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    arguments = function.get("arguments") if isinstance(function, dict) else None
-    called = (min(len(calls or ()), 2), type(arguments).__name__, bool(arguments)) if call else None
-    return type(content).__name__, size, called, *(key for key in (*CALL_KEYS, *REASONING_KEYS) if message.get(key))
 
 
 def _wrong(column: str, value: Any, expected: str) -> Fault:

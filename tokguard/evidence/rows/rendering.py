@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import re
 from collections.abc import Iterator
@@ -10,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokguard.evidence.rows.fault import Fault
-from tokguard.evidence.rows.inspection import REASONING_KEYS, texts
+from tokguard.evidence.rows.inspection import texts
 from tokguard.evidence.rows.roles import STANDARD, meant_role
-from tokguard.evidence.rows.table import Row
+from tokguard.evidence.rows.shapes import REASONING_KEYS
+from tokguard.evidence.rows.table import Row, copied
 from tokguard.evidence.rows.tool_calls import declared_tools, functions_called
 from tokguard.evidence.tokenizer.template import Message, Template
 from tokguard.text import clipped
@@ -71,7 +71,7 @@ class _Rendering:
 
     def render(self, messages: list[Message]) -> str:
         try:
-            given = sft.as_rendered(copy.deepcopy(messages), processor=self.template.has_processor, stored=self.stored)
+            given = sft.as_rendered(copied(messages), processor=self.template.has_processor, stored=self.stored)
             return self.template.render(given, **sft.render_options(self.row))
         except Exception as error:  # A template may raise anything.
             raise _Refused(f"{type(error).__name__}: {error}") from error
@@ -150,7 +150,7 @@ class _Rendering:
                     yield Fault("dropped", what, fix, mendable=True), clipped(twice)
 
     def _tagged(self, message: Message, index: int, *, taught: bool) -> Message:
-        message, meant = copy.deepcopy(message), meant_role(message["role"])
+        message, meant = copied(message), meant_role(message["role"])
         names = {"assistant": "answers", "user": "user turns", "system": "system messages", "tool": "tool results"}
         what = names.get(meant or "", "messages of an unknown role")
         fix = _ANOTHER_TEMPLATE.format(what)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tokguard.evidence import Unavailable
 from tokguard.evidence.rows.columns import Columns
@@ -14,12 +18,13 @@ from tokguard.evidence.rows.fast_scan import sift
 from tokguard.evidence.rows.fault import Fault
 from tokguard.evidence.rows.formatting import Formatting
 from tokguard.evidence.rows.images import Images
-from tokguard.evidence.rows.inspection import UNWANTED, Inspector, Shape, texts
+from tokguard.evidence.rows.inspection import UNWANTED, Inspector, texts
 from tokguard.evidence.rows.left_out import columns_left_out
 from tokguard.evidence.rows.ranks import ALONE, Part, Ranks
 from tokguard.evidence.rows.rendering import render_faults
 from tokguard.evidence.rows.row_set import NO_ROWS, Excerpt, RowsByKey, RowSet
-from tokguard.evidence.rows.table import Positions, Row, Rows, StoredRows
+from tokguard.evidence.rows.shapes import Shape
+from tokguard.evidence.rows.table import HeldRows, Positions, Row, Rows, StoredRows
 from tokguard.evidence.tokenizer.template import Message
 from tokguard.text import clipped, is_plain_name
 
@@ -29,7 +34,7 @@ RENDERED_SAMPLE = 16
 @dataclass
 class _Found:
     faults: RowsByKey[Fault] = field(default_factory=RowsByKey)
-    shapes: RowsByKey[Hashable] = field(default_factory=RowsByKey)
+    shapes: RowsByKey[Shape] = field(default_factory=RowsByKey)
     excerpts: dict[Fault, tuple[int, str]] = field(default_factory=dict)
     """What the template made of the first row with each fault."""
 
@@ -112,7 +117,7 @@ class RowScan:
     @property
     def ending_in_a_question(self) -> Positions:
         shapes = self._found.shapes
-        unanswered = (shape for shape in shapes.kinds() if isinstance(shape, Shape) and not shape.ends_in_answer)
+        unanswered = (shape for shape in shapes.kinds() if not shape.ends_in_answer)
         return np.concatenate([NO_ROWS, *(shapes[shape] for shape in unanswered)])
 
     def _show(self, position: int, fault: Fault) -> str:
@@ -178,7 +183,7 @@ def without_an_assistant(scan: RowScan) -> RowScan:
 def _inspect(rows: Rows, inspector: Inspector, part: Part, ranks: Ranks) -> _Found:
     found, inspect, read = _Found(), inspector.inspect, inspector.columns_read(rows)
 
-    def record(verdict: tuple[set[Fault], Hashable], where: Positions | int) -> None:
+    def record(verdict: tuple[set[Fault], Shape | None], where: Positions | int) -> None:
         for fault in verdict[0]:
             found.faults.add(fault, where)
         if verdict[1] is not None:
@@ -186,23 +191,41 @@ def _inspect(rows: Rows, inspector: Inspector, part: Part, ranks: Ranks) -> _Fou
 
     if not rows.total or not read:
         return found
-    if not isinstance(rows, StoredRows):
+    batches = _in_arrow(rows, read, part, ranks)
+    if batches is None:
         for position, row in rows.each(read):
             record(inspect(row), position)
         return found
-    verdicts: dict[int, tuple[set[Fault], Hashable]] = {}
-    for batch, positions in ranks.track(rows.batches(read, part=part), rows.total // part[1]):
+
+    def rows_at(batch: Any, positions: Positions, chosen: Positions) -> list[Row]:
+        if isinstance(rows, StoredRows):
+            return rows.decode(batch if len(chosen) == len(positions) else batch.take(chosen))
+        return [rows.row(at, read) for at in positions[chosen].tolist()]
+
+    verdicts: dict[int, tuple[set[Fault], Shape | None]] = {}
+    for batch, positions in batches:
         suspect, hashes = sift(batch, inspector)
-        if suspect.any():
-            decoded = rows.decode(batch if suspect.all() else batch.take(np.flatnonzero(suspect)))
-            for position, row in zip(positions[suspect].tolist(), decoded, strict=True):
+        if len(chosen := np.flatnonzero(suspect)):
+            for position, row in zip(positions[chosen].tolist(), rows_at(batch, positions, chosen), strict=True):
                 record(inspect(row), position)
         for value in () if hashes is None else np.unique(hashes[~suspect]):
             alike = np.flatnonzero((hashes == value) & ~suspect)
             if value not in verdicts:
-                verdicts[value] = inspect(rows.decode(batch.slice(alike[0], 1))[0])
+                verdicts[value] = inspect(rows_at(batch, positions, alike[:1])[0])
             record(verdicts[value], positions[alike])
     return found
+
+
+def _in_arrow(rows: Rows, read: list[str], part: Part, ranks: Ranks) -> Iterable[tuple[Any, Positions]] | None:
+    """None for rows in memory whose values are of no one type, or of one that only Arrow takes for a list."""
+    if isinstance(rows, StoredRows):
+        return ranks.track(rows.batches(read, part=part), rows.total // part[1])
+    if not isinstance(rows, HeldRows):
+        return None
+    kinds = {type(row.get(name)) for row in rows.rows.values() for name in read}
+    with suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
+        return list(rows.batches(read)) if kinds <= {str, list, bool, type(None)} else None
+    return None
 
 
 class _Renderer:
@@ -210,17 +233,36 @@ class _Renderer:
         self._rows, self._inspector, self._found, self._read = rows, inspector, found, inspector.columns_read(rows)
 
     def render_shapes(self, *, every_row: bool) -> None:
-        """Render a few rows of each shape. Where those disagree, the text matters too, so render them all."""
-        for shape in self._found.shapes.kinds():
-            members = self._found.shapes[shape]
-            count = min(len(members), 2 + RENDERED_SAMPLE * len(members) // self._rows.total)
-            chosen = members[np.linspace(0, len(members) - 1, count).astype(int)]
-            outcomes = [self._render(int(at), self._rows.row(at, self._read)) for at in chosen]
-            if every_row or any(outcome != outcomes[0] for outcome in outcomes):
-                self._render_each(members)
-                continue
+        """A shape is passed over if each of its traits has come through the template unharmed in two other rows.
+
+        Should a shape be harmed although all of its traits are cleared, they matter together, and none is passed over.
+        """
+        members = self._found.shapes
+        shapes = sorted(members.kinds(), key=lambda shape: -len(members[shape]))
+        always = set(shapes if every_row else shapes[:RENDERED_SAMPLE] + shapes[:: len(shapes) // RENDERED_SAMPLE + 1])
+        cleared, harmed, passed_over = Counter[int](), [], []
+        for shape in shapes:
+            if shape not in always and min(map(cleared.__getitem__, shape.traits)) >= 2:
+                passed_over.append(shape)
+            elif self._is_unharmed(members[shape], every_row):
+                cleared.update(dict.fromkeys(shape.traits, len(members[shape])))
+            else:
+                harmed.append(shape)
+        if any(all(map(cleared.get, shape.traits)) for shape in harmed):
+            for shape in passed_over:
+                self._is_unharmed(members[shape], every_row)
+
+    def _is_unharmed(self, members: Positions, every_row: bool) -> bool:
+        """Render a few rows of one shape. Where those disagree, the text matters too, so render them all."""
+        count = min(len(members), 2 + RENDERED_SAMPLE * len(members) // self._rows.total)
+        chosen = members[np.linspace(0, len(members) - 1, count).astype(int)]
+        outcomes = [self._render(int(at), self._rows.row(at, self._read)) for at in chosen]
+        if every_row or any(outcome != outcomes[0] for outcome in outcomes):
+            self._render_each(members)
+        else:
             for fault in outcomes[0]:
                 self._found.faults.add(fault, members)
+        return not any(outcomes)
 
     def _render_each(self, positions: Positions) -> None:
         for position, row in self._rows.each(self._read, positions):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -95,7 +96,7 @@ class HeldRows:
         self.total = len(rows)
         first: Any = next(iter(rows.values()), {})
         self.columns: list[str] = list(first.keys()) if hasattr(first, "keys") else []
-        self._coverage = coverage
+        self._coverage, self._arrays = coverage, dict[str, Any]()
 
     def coverage(self, kind: str = "") -> str:
         return self._coverage.format(rows=f"{kind} rows".strip())
@@ -121,8 +122,15 @@ class HeldRows:
         self, columns: Sequence[str], *, only: Positions | None = None, part: tuple[int, int] = (0, 1)
     ) -> Iterator[tuple[Any, Positions]]:
         positions = np.array(list(self.rows) if only is None else only, dtype=np.int64)
-        if len(positions):
+        if len(positions) and only is None:
+            yield pa.RecordBatch.from_pydict({name: self._column(name) for name in columns}), positions
+        elif len(positions):
             yield pa.RecordBatch.from_pylist([self.row(at, columns) for at in positions]), positions
+
+    def _column(self, name: str) -> Any:
+        if name not in self._arrays:
+            self._arrays[name] = pa.array([plain(row.get(name)) for row in self.rows.values()])
+        return self._arrays[name]
 
 
 class ViewedRows:
@@ -173,6 +181,15 @@ def image_column(columns: Iterable[str]) -> str | None:
 
 def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def copied(value: Any) -> Any:
+    """`copy.deepcopy`, which takes a hundred times as long on a list of ids."""
+    if type(value) is list:
+        return value.copy() if value and type(value[0]) is type(value[-1]) is int else list(map(copied, value))
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return value if type(value) is str else copy.deepcopy(value)
 
 
 def in_a_batch_of_one(value: Any) -> bool:

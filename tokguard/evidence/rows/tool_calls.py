@@ -17,10 +17,20 @@ _BROKEN = {
     "type": "have an argument of another type than the tool's schema names",
     "enum": "have a value that the tool's schema does not list",
 }
+_ASK_NOTHING = frozenset({"description", "title", "default", "examples", "nullable", "format", "pattern"})
+_TYPE_NAMES = {
+    str: ("string",),
+    int: ("integer", "number"),
+    float: ("number",),
+    bool: ("boolean",),
+    list: ("array",),
+    dict: ("object",),
+}
 
 
 def functions_called(message: Message) -> list[dict[str, Any]]:
-    calls = message.get("tool_calls")
+    if not (calls := message.get("tool_calls")) and "function_call" not in message:
+        return []
     calls = [*(calls if isinstance(calls, list) else ()), message.get("function_call")]
     functions = (call.get("function") or call for call in calls if isinstance(call, dict))
     return [function for function in functions if isinstance(function, dict)]
@@ -54,7 +64,11 @@ def call_faults(messages: list[Message], tools: Any, *, nulls_stay: bool) -> Ite
                 "a call goes to a tool that its row does not declare",
                 "add the tool to `tools`, or correct the name",
             )
-        elif isinstance(given, dict) and any(is_filler(key, value, schema) for key, value in given.items()):
+        elif (
+            isinstance(given, dict)
+            and None in given.values()
+            and any(is_filler(key, value, schema) for key, value in given.items())
+        ):
             merged = merged or nulls_stay
         elif isinstance(schema, dict):
             yield from _against(
@@ -80,6 +94,8 @@ def _properties(schema: Any) -> dict[str, Any]:
 
 def _against(schema: dict[str, Any], arguments: dict[str, Any]) -> list[Fault]:
     try:
+        if plainly_fits(schema, arguments):
+            return []
         broken = next(_validator(json.dumps(schema)).iter_errors(arguments), None)
     except Exception:  # Many datasets write schemas in a dialect of their own, or refer to others. That proves nothing.
         return []
@@ -87,6 +103,29 @@ def _against(schema: dict[str, Any], arguments: dict[str, Any]) -> list[Fault]:
         return []
     what = _BROKEN.get(str(broken.validator), "have arguments that break the tool's schema")
     return [Fault("call", f"tool calls {what}", "correct the calls, or the schemas in `tools`")]
+
+
+def plainly_fits(schema: Any, value: Any) -> bool:
+    """By the few keywords that most tools use. That is many times faster than a validator, which has the last word."""
+    if type(schema) is not dict:
+        return False
+    kind = type(value)
+    for keyword, wanted in schema.items():
+        if wanted is None or keyword in _ASK_NOTHING:
+            continue
+        if keyword == "type":
+            fits = wanted in _TYPE_NAMES.get(kind, ())
+        elif keyword == "properties" and kind is dict:
+            fits = all(wanted.get(name) is None or plainly_fits(wanted[name], item) for name, item in value.items())
+        elif keyword == "required" and kind is dict:
+            fits = all(map(value.__contains__, wanted))
+        elif keyword == "items" and kind is list:
+            fits = all(plainly_fits(wanted, item) for item in value)
+        else:
+            fits = keyword == "enum" and kind is str and type(wanted) is list and value in wanted
+        if not fits:
+            return False
+    return True
 
 
 @lru_cache(maxsize=4096)

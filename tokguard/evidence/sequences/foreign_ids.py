@@ -42,12 +42,16 @@ def foreign_ids(scan: SequenceScan) -> ForeignIds | None:
     special_ids, stopless = scan.special_ids, np.unique(scan.measures.marks["no-stop"])
     # Rows from another tokenizer end in its stop token, so these are looked at first.
     members = stopless if len(stopless) and not scan.in_pieces else np.unique(scan.measures.per_sequence("row"))
-    chosen = members[np.unique(np.linspace(0, len(members) - 1, _SAMPLE).astype(int))].tolist()
-    rows = [unpadded(scan.preparation, special_ids, position) for position in chosen]
-    with without_trace(special_ids.tokenizer):
-        pieces = [piece for ids, labels in rows for piece in _pieces(ids[:_READ], labels[:_READ], special_ids)]
-        again = [_encoded_again(piece, special_ids) for piece in pieces]
-        unlike = [_unlike(piece, ids, special_ids) for piece, ids in zip(pieces, again, strict=True)]
+    # Each lot of a stream has its own sample. Where its rows end well, two show whether it needs a whole one.
+    for count in (2, _SAMPLE) if scan.preparation.is_a_lot and members is not stopless else (_SAMPLE,):
+        chosen = members[np.unique(np.linspace(0, len(members) - 1, count).astype(int))].tolist()
+        rows = [unpadded(scan.preparation, special_ids, position) for position in chosen]
+        with without_trace(special_ids.tokenizer):
+            pieces = [piece for ids, labels in rows for piece in _pieces(ids[:_READ], labels[:_READ], special_ids)]
+            again = [_encoded_again(piece, special_ids) for piece in pieces]
+            unlike = [_unlike(piece, ids, special_ids) for piece, ids in zip(pieces, again, strict=True)]
+        if not any(unlike):
+            break
     size = sum(map(len, pieces))
     odd = sum(found.total() for found in unlike)
     varied = len(set[int]().union(*unlike)) >= max(_VARIED * size, 2 * len(rows), 12)

@@ -50,6 +50,8 @@ class Preparation:
     """Where the second side has rows of its own, in the same order."""
     drops_long: bool = False
     """The dropped rows are those longer than `max_length`."""
+    is_a_lot: bool = False
+    """One of many in a stream, whose first rows have been judged already."""
     sample: int = 256
     """How many rows are collated, where only the collator shows what reaches the loss."""
 

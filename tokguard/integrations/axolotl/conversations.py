@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from tokguard.evidence import Unavailable
 from tokguard.evidence.rows.columns import Columns
 from tokguard.evidence.rows.fault import Fault
-from tokguard.evidence.rows.inspection import CALL_KEYS, REASONING_KEYS, Inspector
+from tokguard.evidence.rows.inspection import Inspector
+from tokguard.evidence.rows.shapes import CALL_KEYS, REASONING_KEYS, Shape
 from tokguard.evidence.rows.table import HeldRows, Row, Rows, StoredRows, is_list, is_text
 from tokguard.evidence.tokenizer.template import Message, Template
 from tokguard.upstream import axolotl
@@ -117,6 +118,6 @@ class _Faulty:
 
 
 class _Inspector(Inspector):
-    def inspect(self, row: Row) -> tuple[set[Fault], Hashable]:
+    def inspect(self, row: Row) -> tuple[set[Fault], Shape | None]:
         turns = row[self.columns.names[0]]
         return ({turns.fault}, None) if isinstance(turns, _Faulty) else super().inspect(row)

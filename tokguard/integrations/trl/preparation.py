@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from typing import Any, NoReturn
 import datasets
 
 from tokguard.evidence import Unavailable, Unchecked
-from tokguard.evidence.rows.table import HeldRows, StoredRows
+from tokguard.evidence.rows.table import HeldRows, StoredRows, copied
 from tokguard.evidence.sequences.collation import Collator
 from tokguard.evidence.sequences.measure import TOKEN_COLUMNS
 from tokguard.evidence.sequences.preparation import Preparation
@@ -270,9 +269,7 @@ class TrlPreparation:
         uncut, function = sft.without_cutting(args), formatter and formatter.function
 
         def tokenized() -> Any:
-            first_rows = storage.stream_of(
-                lambda: (copy.deepcopy(head.item(at)) for at in range(head.total)), entry.given
-            )
+            first_rows = storage.stream_of(lambda: (copied(head.item(at)) for at in range(head.total)), entry.given)
             rows = list(prepare(first_rows, uncut, False, function))
             return datasets.Dataset.from_dict({c: [row[c] for row in rows] for c in TOKEN_COLUMNS if c in rows[0]})
 

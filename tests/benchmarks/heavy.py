@@ -1,0 +1,100 @@
+"""Rows that cannot be cleared in bulk, streams, and the command line on a large file."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+
+import torch
+from datasets import load_dataset
+from trl import SFTTrainer
+
+from tokguard import GuardedSFTTrainer
+
+import kit
+from benchmarks.scan import heap
+from benchmarks.start import guard_cost
+from benchmarks.timing import best, seconds, show
+
+LONG = {"max_length": 8192}
+
+
+def agent_traces(corpus):
+    """the whole guard on traces and on chats with their own options, against TRL's cold preparation"""
+    size, load = corpus.size // 10, corpus.with_qwen3s_template
+    for kind, what, most in (("traces", "agent traces", 10), ("options", "chats with their own kwargs", 8)):
+        cold = seconds(partial(SFTTrainer, **kit.sft(load(), corpus.rows(kind, size, cold=True), **LONG)))
+        cost = guard_cost(corpus.rows(kind, size), load, step=False, rounds=3, **LONG)
+        show(f"{size:,} {what}", 100 * cost / cold, "%", f"{cost:.2f} s against {cold:.1f} s", most=most)
+        if kind == "traces":
+            few = guard_cost(corpus.rows(kind, size // 10), load, step=False, rounds=3, **LONG)
+            show(f"  against {size // 10:,} traces", cost / few, "x", f"{few:.2f} s", most=10)
+            given = (kit.sft(load(), corpus.rows(kind, count), **LONG) for count in (size // 10, size))
+            small, large = (heap(partial(seconds, partial(GuardedSFTTrainer, **each))) for each in given)
+            show("  heap, against the same", large / small, "x", f"{large:.0f} MB against {small:.0f} MB", most=10)
+
+
+class Idle:
+    def training_step(self, *_, **__):
+        return torch.zeros(())
+
+
+def whole_pass(kind, stream, tok, size):
+    given = kit.sft(tok, stream, per_device_train_batch_size=8, max_steps=max(size // 8, 1), logging_strategy="no")
+    return seconds(lambda: type(kind.__name__, (Idle, kind), {})(**given).train())
+
+
+def streams(corpus):
+    """a whole pass over a stream with an idle training step, against the bare pass"""
+    size, tok = corpus.size // 5, corpus.tokenizer()
+    chats = corpus.rows("chat", size)
+    ids = SFTTrainer(**kit.sft(tok, chats)).train_dataset.select_columns("input_ids")
+    for what, rows, most, rounds in (("chats", chats, 10, 2), ("tokenized rows", ids, 25, 3)):
+
+        def timer(kind, count=size, rows=rows):
+            return lambda: whole_pass(kind, rows.select(range(count)).to_iterable_dataset(), corpus.tokenizer(), count)
+
+        guarded, bare = best(timer(GuardedSFTTrainer), timer(SFTTrainer), rounds=rounds)
+        show(
+            f"{size:,} {what}, more by",
+            100 * (guarded / bare - 1),
+            "%",
+            f"{guarded:.1f} s against {bare:.1f} s",
+            most=most,
+        )
+    small, large = (heap(timer(GuardedSFTTrainer, count)) for count in (size // 10, size))
+    show(f"  heap, against {size // 10:,} rows", large / small, "x", f"{large:.0f} MB against {small:.0f} MB", most=10)
+
+
+def command(*line):
+    """Its time, and the most memory that one of its processes held."""
+    with subprocess.Popen([sys.executable, "-m", "tokguard", *map(str, line)], stdout=subprocess.DEVNULL) as process:
+        ended = []
+        time = seconds(lambda: ended.extend(os.wait4(process.pid, 0)))
+    assert ended[1] == 0, line
+    return time, ended[2].ru_maxrss / 1000
+
+
+def chat_file(corpus, size):
+    """One answer in a hundred is blank, so that cleaning has rows to drop."""
+    path = corpus.folder / f"chats-{size}.jsonl"
+    with path.open("w") as file:
+        for number, row in enumerate(corpus.rows("chat", size)):
+            row["messages"][-1]["content"] *= number % 101 != 100
+            print(json.dumps(row), file=file)
+    return path
+
+
+def preflight(corpus):
+    """`tokguard check --data` against TRL's preparation on one core, and `clean` against `check`"""
+    size, model = 2 * corpus.size, corpus.tokenizer_folder()
+    file, small_file = chat_file(corpus, size), chat_file(corpus, size // 10)
+    rows = load_dataset("json", data_files=str(file), split="train", cache_dir="loaded")
+    bare = seconds(partial(SFTTrainer, **kit.sft(corpus.tokenizer(), rows)))
+    (checking, memory), (few, little) = (command("check", model, "--data", name) for name in (file, small_file))
+    show(f"check, {size:,} chats", checking / bare, "x", f"{checking:.0f} s against {bare:.0f} s", most=0.65)
+    show(f"  against {size // 10:,} chats", checking / few, "x", f"{few:.0f} s", most=10)
+    show("  peak memory, against the same", memory / little, "x", f"{memory:.0f} MB against {little:.0f} MB", most=10)
+    cleaning, memory = command("clean", model, "--data", file, "--out", "clean.jsonl")
+    show("clean", cleaning / checking, "x", f"{cleaning:.0f} s, {memory:.0f} MB", most=1.3)
