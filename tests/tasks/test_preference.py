@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset
 from trl.trainer import dpo_trainer
 
-from tokguard import TokGuardCallback
+from tokguard import GuardError, TokGuardCallback
 from tokguard.upstream import families
 
 import kit
@@ -265,3 +265,9 @@ def test_a_preview_shows_both_sides_and_where_they_part():
     assert chosen.startswith("row 3, chosen")
     assert (chosen.split("◆ ")[1][0], rejected.split("◆ ")[1][0]) == ("4", "5")
     assert "row 3, undesirable" in str(runs.trainer("kto", trials.small(), kit.dataset(labelled)).preview(3))
+
+
+def test_a_stream_of_pairs_is_read_ahead_whatever_its_limit():
+    rows = kit.dataset(lambda i: runs.chats(i) | ({"rejected": runs.chats(i)["chosen"]} if i >= 4 else {}), 40)
+    with pytest.raises(GuardError, match="pair-identical"):
+        runs.trainer("dpo", trials.chatty(), rows.to_iterable_dataset(), max_length=128).train()

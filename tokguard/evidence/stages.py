@@ -16,11 +16,12 @@ from tokguard.evidence.model.helpers import HelperFacts
 from tokguard.evidence.model.untrained import FrozenLayer
 from tokguard.evidence.rewards.generation import Generation, RewardFailure
 from tokguard.evidence.rows.data_file import DataFile
+from tokguard.evidence.rows.host_rows import BadCalls, UnreadColumn
 from tokguard.evidence.rows.images import Images
 from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.sequences.collation import CollatorFailure
 from tokguard.evidence.sequences.dropped_rows import DroppedRows, RefusedRows
-from tokguard.evidence.sequences.host_template import DefaultSystem, ExportedTemplate
+from tokguard.evidence.sequences.host_template import DefaultSystem, ExportedTemplate, ToolFormat
 from tokguard.evidence.sequences.image_tokens import ImageTokens
 from tokguard.evidence.sequences.overlap import Overlap
 from tokguard.evidence.sequences.preferences import Preferences
@@ -49,7 +50,7 @@ OF_SOME_TASKS = (Preferences, Prompts, Images, ImageTokens, HelperFacts, *REWARD
 EVENTS = (
     *(Unchecked, FlagsInRows, SpoiledFlags, DataFile, DroppedRows, CollatorFailure, Overlap),
     *(PromptEnding, Damage, Resave, AdapterStops, SaveFailure, WriteFailure, Unwritten),
-    *(RefusedRows, DefaultSystem, ExportedTemplate, Export),
+    *(RefusedRows, BadCalls, UnreadColumn, DefaultSystem, ToolFormat, ExportedTemplate, Export),
 )
 """These are judged where they arise, and no stage lists their rules as skipped."""
 

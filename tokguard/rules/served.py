@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tokguard.evidence.rows.host_rows import BadCalls, UnreadColumn
 from tokguard.evidence.rows.scan import RowScan
-from tokguard.evidence.sequences.host_template import DefaultSystem, ExportedTemplate
+from tokguard.evidence.sequences.host_template import DefaultSystem, ExportedTemplate, ToolFormat
 from tokguard.evidence.sequences.overlap import Overlap
 from tokguard.evidence.sequences.served import Mismatch, Served
 from tokguard.report import Blame, Severity
 from tokguard.rules import fixes
 from tokguard.rules.declare import Problem, Scale, also, rule
 from tokguard.rules.fixes import Help
-from tokguard.rules.rows import empty_content
+from tokguard.rules.rows import content_dropped, empty_content
 
 _OF_A_FORMAT = ("stray-token", "mask-misplaced", "bos-missing", "empty-content")
 
@@ -52,6 +53,11 @@ def default_system_differs(default: DefaultSystem) -> Iterator[Problem]:
         help=default.cure,
         at_most=Severity.NOTE if default.chosen else Severity.WARNING,
     )
+
+
+@also(prompt_mismatch)
+def tools_in_another_form(tools: ToolFormat) -> Iterator[Problem]:
+    yield Problem("tools are trained in another form than a server sends", tools.cure, tools.rows, details=tools.lines)
 
 
 @also(prompt_mismatch)
@@ -211,6 +217,16 @@ def bad_tool_call(scan: RowScan) -> Iterator[Problem]:
     """
     for fault, rows in scan.having("call"):
         yield Problem(fault.what, rows=rows, help=fault.fix, blame="rows")
+
+
+@also(bad_tool_call)
+def bad_calls_of_a_host(calls: BadCalls) -> Iterator[Problem]:
+    yield Problem(calls.fault.what, rows=calls.rows, help=calls.fault.fix, blame="rows")
+
+
+@also(content_dropped)
+def column_unread(column: UnreadColumn) -> Iterator[Problem]:
+    yield Problem(f"the column `{column.name}` is never trained on", column.cure, column.rows, at_most=Severity.WARNING)
 
 
 @rule("eval-leak", Scale.WARNING)

@@ -13,6 +13,7 @@ import tokguard
 
 import folders
 import kit
+import traces
 from integrations import forked, tiny
 
 pytestmark = [
@@ -43,6 +44,7 @@ INFO = {
     "pairs": SHAREGPT
     | {"ranking": True, "columns": {"messages": "conversations", "chosen": "chosen", "rejected": "rejected"}},
     "labelled": SHAREGPT | {"columns": {"messages": "conversations", "kto_tag": "label"}},
+    "calls": SHAREGPT | {"columns": {"messages": "conversations", "tools": "tools"}},
     "texts": {"columns": {"prompt": "text"}},
 }
 LONG = "one more word, " * 60
@@ -56,11 +58,18 @@ def answer(text):
     return {"from": "gpt", "value": text}
 
 
+def calling(i, name="find_0"):
+    call = json.dumps({"name": name, "arguments": {"harbour_0": str(i)}})
+    said = turns(kit.ask(i), call, str(i + 1), kit.reply(i), roles=("human", "function_call", "observation", "gpt"))
+    return said | {"tools": json.dumps([traces.tool(0)["function"]])}
+
+
 ROWS = {
     "rows": lambda i: turns(*[kit.ask(i), kit.reply(i)] * (1 + i % 2)),
     "more": lambda i: {"instruction": kit.ask(100 + i), "output": kit.reply(100 + i)},
     "pairs": lambda i: turns(kit.ask(i)) | {"chosen": answer(kit.reply(i)), "rejected": answer("No idea.")},
     "labelled": lambda i: turns(kit.ask(i), kit.reply(i)) | {"label": i % 2 == 0},
+    "calls": calling,
     "texts": kit.text_row,
 }
 
@@ -215,6 +224,22 @@ def test_null_content_is_named_in_the_place_of_the_crash():
 def test_a_blank_answer_is_named_once():
     report = train(swap={"rows": {6: turns("a", "")}})
     assert rows_by_file(report, "empty-content") == {"rows.jsonl": [6]}
+
+
+def test_tools_in_another_form_are_named_and_the_advised_template_fits():
+    tok = chatml()
+    tok.chat_template = traces.template("qwen2_5")
+    tiny.model(tok=tok)
+    settings = {"dataset": "calls", "cutoff_len": 1024, "default_system": None, "template": "qwen"}
+    found = kit.finding(train(**settings, tool_format="llama3"), "prompt-mismatch")
+    assert (found.count, "without a `tool_format:`" in found.help) == (40, True)
+    report = train(**settings | advised(found), swap={"calls": {4: calling(4, "nope")}})
+    assert (kit.alarms(report), rows_by_file(report, "bad-tool-call")) == ({"bad-tool-call"}, {"calls.jsonl": [4]})
+
+
+def test_a_column_of_tools_that_is_not_mapped_is_named():
+    report = train(swap={"rows": {i: ROWS["rows"](i) | {"tools": calling(i)["tools"] * (i == 2)} for i in range(40)}})
+    assert rows_by_file(report, "content-dropped") == {"rows.jsonl": [2]}
 
 
 def test_an_identical_pair_is_named():

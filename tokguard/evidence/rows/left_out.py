@@ -45,11 +45,11 @@ def columns_left_out(
         return repr([_before_the_answers(cell) for cell in cells] if name in _TOOLS else cells)
 
     for name in names:
-        filled = _filled(rows, name)
-        few = filled[:: len(filled) // _SAMPLE + 1].tolist()
+        having = filled(rows, name)
+        few = having[:: len(having) // _SAMPLE + 1].tolist()
         verdicts = {_is_missing(rows.row(at, [name]), text_of(at, name)) for at in few} - {None}
         if verdicts == {True}:
-            yield Fault("unused", *_words(name, columns)), filled
+            yield Fault("unused", *_words(name, columns)), having
 
 
 def _before_the_answers(cell: Any) -> Any:
@@ -84,7 +84,7 @@ def _is_missing(cell: Row, text: str) -> bool | None:
     return not whole and sum(word in text for word in telling) < 0.8 * len(telling)
 
 
-def _filled(rows: Rows, name: str) -> Positions:
+def filled(rows: Rows, name: str) -> Positions:
     if not isinstance(rows, StoredRows):
         return np.array([at for at, row in rows.each([name]) if row[name]], dtype=np.int64)
     return np.sort(np.concatenate([NO_ROWS, *(at[_has_any(batch.column(0))] for batch, at in rows.batches([name]))]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokguard.evidence.rows.row_set import RowSet
@@ -16,6 +17,15 @@ class DefaultSystem:
     served: str
     chosen: bool
     """By the user, and not by the host."""
+    cure: str
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """The rows with tools, whose schemas, calls or results a server writes in another form."""
+
+    rows: RowSet
+    lines: Sequence[tuple[str, str]]
     cure: str
 
 

@@ -43,7 +43,7 @@ class Tails:
 
     def __init__(self, special_ids: SpecialIds) -> None:
         self._special_ids = special_ids
-        self._telling: dict[int, bool] = {}
+        self._known, self._telling = np.zeros((2, special_ids.size + 1), dtype=bool)
         self._marks: dict[bytes, str | None] = {}
 
     def sightings(self, tokens: Tokens) -> Iterator[Sighting]:
@@ -64,13 +64,15 @@ class Tails:
 
     def _could_tell(self, last: Ints) -> Mask:
         """By its own text, or because many rows end in it."""
-        distinct, groups, counts = np.unique(last, return_inverse=True, return_counts=True)
-        for index in set(distinct.tolist()).difference(self._telling):
-            self._telling[index] = self._special_ids.name(index).rstrip("ĊĠ").endswith((">", "]", ":"))
-        telling = np.array([self._telling[index] for index in distinct.tolist()], dtype=bool)
-        for at in np.flatnonzero(counts * 4 > len(last)):
-            telling[at] |= self._special_ids.name(int(distinct[at]))[-1:].isalpha()
-        return telling[groups]
+        name, last = self._special_ids.name, last.clip(0, len(self._known) - 1)
+        for index in set(last[~self._known[last]].tolist()):
+            self._known[index], self._telling[index] = True, name(index).rstrip("ĊĠ").endswith((">", "]", ":"))
+        telling, ordered = self._telling[last], np.sort(last)
+        # An id that ends more than a quarter of the rows stands at one of the quartiles.
+        for index in set(ordered[np.arange(4) * len(last) // 4].tolist()) if len(last) else ():
+            if np.count_nonzero(alike := last == index) * 4 > len(last) and name(index)[-1:].isalpha():
+                telling |= alike
+        return telling
 
     def _mark(self, text: str) -> str | None:
         if (found := END_MARKER.search(text)) and found.group(1) not in self._special_ids.template.text:

@@ -30,3 +30,8 @@ WORDS = fixes.WHILE_CLEANING | {
     fixes.TRAIN_EMBEDDINGS: "train the embeddings: `additional_target: {inputs},{outputs}`",
     fixes.SET_EOS: _TEMPLATE + ", which makes {token!r} the EOS",
 }
+BY_RULE = {
+    "id-out-of-range": f"{_TEMPLATE}, since another adds tokens; if these are meant, set `resize_vocab: true`",
+    "tokenizer-mismatch": "remove the folder of `tokenized_path:`, or name the model that these ids belong to",
+}
+"""Where every way to that finding has one cure."""

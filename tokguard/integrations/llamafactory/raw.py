@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,13 @@ from datasets import Dataset
 
 from tokguard.evidence.rows.columns import Columns
 from tokguard.evidence.rows.fast_scan import lengths_of
+from tokguard.evidence.rows.host_rows import BadCalls, UnreadColumn
 from tokguard.evidence.rows.inspection import Inspector
+from tokguard.evidence.rows.left_out import filled
 from tokguard.evidence.rows.row_set import Excerpt, RowSet
 from tokguard.evidence.rows.scan import RowScan, scan_rows
 from tokguard.evidence.rows.table import Positions, Row, StoredRows
+from tokguard.evidence.rows.tool_calls import call_faults
 from tokguard.evidence.sequences.dropped_rows import RefusedRows
 from tokguard.evidence.tokenizer.template import Template
 from tokguard.text import clipped
@@ -53,6 +58,30 @@ def refused_rows(aligning: Call, kept: Positions, stage: str) -> Iterator[Refuse
     for (reason, cure), positions in by_reason.items():
         shown = Excerpt(first := min(positions), "", clipped(raw.row(first, read or raw.columns), 160))
         yield RefusedRows(RowSet(np.sort(positions), raw.total, (shown,)), reason, cure)
+
+
+def unread_columns(aligning: Call) -> Iterator[UnreadColumn]:
+    raw, dataset_attr = StoredRows(aligning.given["dataset"]), aligning.given["dataset_attr"]
+    for name in ("tools", "system", "history"):
+        if name in raw.columns and not getattr(dataset_attr, name) and name not in vars(dataset_attr).values():
+            cure = (
+                f'add `"{name}": "{name}"` under `columns` in dataset_info.json; or remove the column, if that is meant'
+            )
+            if len(rows := filled(raw, name)):
+                yield UnreadColumn(name, RowSet(rows, raw.total), cure)
+
+
+def bad_calls(aligned: Any) -> Iterator[BadCalls]:
+    """A call is a turn whose content is JSON. What is not, LLaMA-Factory reads in its own ways or refuses."""
+    rows, found = StoredRows(aligned), defaultdict(list)
+    for position, row in rows.each(["_prompt", "_response", "_tools"], filled(rows, "_tools")):
+        calls = []
+        for turn in (turn for turn in (*row["_prompt"], *row["_response"][:1]) if turn["role"] == "function"):
+            with suppress(TypeError, ValueError):
+                calls += called if isinstance(called := json.loads(turn["content"]), list) else [called]
+        for fault in set(call_faults([{"tool_calls": calls}], row["_tools"], nulls_stay=False)):
+            found[fault].append(position)
+    return (BadCalls(fault, RowSet(np.sort(positions), rows.total)) for fault, positions in found.items())
 
 
 def scan_kept(aligned: Any, kept: Positions, stage: str, template: Template) -> RowScan:

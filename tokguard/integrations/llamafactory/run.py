@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from tokguard.config import configured
 from tokguard.evidence import stages
+from tokguard.evidence.rows.left_out import filled
 from tokguard.evidence.rows.row_set import RowSet
 from tokguard.evidence.rows.scan import RowScan
 from tokguard.evidence.rows.table import StoredRows
 from tokguard.evidence.sequences.dropped_rows import RefusedRows
-from tokguard.evidence.sequences.host_template import DefaultSystem
+from tokguard.evidence.sequences.host_template import DefaultSystem, ToolFormat
 from tokguard.evidence.tokenizer.template import Template
 from tokguard.guard.judge import Judge, rules_on, shielded, skip
 from tokguard.guard.ranks import alone
@@ -26,7 +27,7 @@ from tokguard.host import Host
 from tokguard.integrations.built_trainer import guard_trainer
 from tokguard.integrations.installed.trainers import build_next_trainer_as
 from tokguard.integrations.llamafactory import raw
-from tokguard.integrations.llamafactory.host import WORDS
+from tokguard.integrations.llamafactory.host import BY_RULE, WORDS
 from tokguard.integrations.llamafactory.origins import Origins, Shadows, name_of
 from tokguard.integrations.llamafactory.prepared import Setting, preparation_of, with_cut_rows
 from tokguard.integrations.llamafactory.templates import SavedTemplate
@@ -72,9 +73,9 @@ class _InItsTerms:
     template_cure: str | None = None
 
     def __call__(self, finding: Finding) -> Finding:
-        if finding.rule == "prompt-mismatch" and self.template_cure:
+        if finding.rule == "prompt-mismatch" and self.template_cure and "tool" not in finding.message:
             finding = replace(finding, help=self.template_cure)
-        return self.numbers.locate(finding)
+        return self.numbers.locate(replace(finding, help=BY_RULE.get(finding.rule, finding.help)))
 
 
 class _Run:
@@ -151,7 +152,9 @@ class _Run:
         for call in aligning if self._stage != "ppo" else ():
             name, origins, kept = name_of(call), shadows.of(call.result), raw.kept_rows(call.result, self._stage)
             self._terms.numbers.add(name, origins)
-            parts = [self._guard.judge(*raw.refused_rows(call, kept, self._stage), where=name)]
+            found = (*raw.refused_rows(call, kept, self._stage), *raw.bad_calls(call.result))
+            unread = raw.unread_columns(call) if self._stage != "pt" else ()
+            parts = [self._guard.judge(*found, *unread, where=name)]
             self._terms.numbers.add(name, origins.of(kept))
             with shielded(report, *rules_on(RowScan)), without_trace(self._tokenizer):
                 if len(kept):
@@ -179,7 +182,9 @@ class _Run:
                     preparation = replace(preparation, at_fault=origins.among(self._at_fault))
                     uncut = functools.partial(_uncut, llamafactory.without_cutoff(call), aligned, kept)
                 if name is None and self._stage != "pt":
-                    report = merged([report, self._judge_default_system(aligned, kept)])
+                    report = merged(
+                        [report, self._judge_default_system(aligned, kept), self._judge_tools(aligned, kept)]
+                    )
             cut = preparation if self._stage == "pt" else with_cut_rows(preparation, rows, uncut)
             splits.append(Split(name, preparation=replace(cut, numbered=cut.numbered and uncut is not None)))
         return splits, report
@@ -194,6 +199,19 @@ class _Run:
             return Report()
         chosen, cure = self._data_args.default_system is not None, self._terms.template_cure or ""
         return self._guard.judge(DefaultSystem(RowSet(without, len(kept)), trained, saved.default_system, chosen, cure))
+
+    def _judge_tools(self, aligned: Any, kept: Any) -> Report:
+        saved, rows = (
+            SavedTemplate(self._tokenizer),
+            np.flatnonzero(np.isin(kept, filled(StoredRows(aligned), "_tools"))),
+        )
+        if (
+            not len(rows)
+            or saved.distance(self._template) is None
+            or not (lines := saved.tools_parting(self._template))
+        ):
+            return Report()
+        return self._guard.judge(ToolFormat(RowSet(rows, len(kept)), lines, saved.cure_for_tools()))
 
 
 def _uncut(tokenize: Callable[[Any], Any], aligned: Any, kept: Any, position: int) -> Any:

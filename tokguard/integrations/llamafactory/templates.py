@@ -8,6 +8,7 @@ from difflib import SequenceMatcher
 from functools import cached_property
 from typing import Any
 
+from tokguard.evidence.export.chats import CHATS, both_texts
 from tokguard.evidence.tokenizer.template import Template
 from tokguard.upstream import llamafactory
 
@@ -60,6 +61,30 @@ class SavedTemplate:
         if template.default_system != self.default_system:
             lines.append(f"`default_system: {json.dumps(self.default_system, ensure_ascii=False)}`")
         return f"set {' and '.join(lines)}" if lines else None
+
+    def tools_parting(self, template: Any) -> list[tuple[str, str]]:
+        """Both sides of a conversation with a tool call, unless they differ in whitespace alone."""
+        chat, system = CHATS[-1], [{"role": "system", "content": _SYSTEM}] * (not self._saved.refuses_system_messages)
+        question, calling, result = chat.messages
+        call = {"role": "function", "content": json.dumps(calling["tool_calls"][0]["function"])}
+        turns = [question, call, {"role": "observation", "content": result["content"]}, _MESSAGES[1]]
+        try:
+            served = self._saved.render([*system, *chat.messages], tools=chat.tools, add_generation_prompt=True)
+        except Exception:  # A template may raise anything.
+            served = None
+        tools = json.dumps([tool["function"] for tool in chat.tools or ()])
+        trained = self._tokenizer.decode(
+            template.encode_oneturn(self._tokenizer, turns, _SYSTEM * len(system), tools)[0]
+        )
+        return [] if "".join(trained.split()) == "".join((served or "").split()) else both_texts(trained, served)
+
+    def cure_for_tools(self) -> str:
+        known = sorted(llamafactory.text_templates().items(), key=lambda entry: len(entry[0]))
+        if name := next(
+            (name for name, each in known if self.distance(each) == 0 and not self.tools_parting(each)), None
+        ):
+            return f"set `template: {name}`, without a `tool_format:`"
+        return "serve the model with `llamafactory-cli api`, or give its tokenizer a chat template that writes tools so"
 
     def _nearest(self) -> tuple[int, str, Any] | None:
         def rank(entry: tuple[int, str, Any]) -> tuple[int, bool, bool, int]:
