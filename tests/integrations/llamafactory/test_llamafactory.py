@@ -226,11 +226,28 @@ def test_a_blank_answer_is_named_once():
     assert rows_by_file(report, "empty-content") == {"rows.jsonl": [6]}
 
 
-def test_tools_in_another_form_are_named_and_the_advised_template_fits():
+def with_qwens_tools():
+    """The words before and after the schemas are LLaMA-Factory's own."""
+    from llamafactory.data.tool_utils import QWEN_TOOL_PROMPT
+
+    before, after = QWEN_TOOL_PROMPT.format(tool_text="\0").split("\0")
     tok = chatml()
-    tok.chat_template = traces.template("qwen2_5")
+    tok.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ 'user' if m.role == 'tool' else m.role }}\n"
+        "{% if m.role == 'tool' %}<tool_response>\n{{ m.content }}\n</tool_response>"
+        "{% elif m.tool_calls %}<tool_call>\n{{ m.tool_calls[0].function | tojson }}\n</tool_call>"
+        "{% else %}{{ m.content }}{% endif %}{% if m.role == 'system' and tools %}"
+        + before
+        + "{% for tool in tools %}\n\n{{ tool | tojson }}{% endfor %}"
+        + after
+        + "{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
     tiny.model(tok=tok)
-    settings = {"dataset": "calls", "cutoff_len": 1024, "default_system": None, "template": "qwen"}
+
+
+def test_tools_in_another_form_are_named_and_the_advised_template_fits():
+    forked.call(with_qwens_tools, preloaded=["llamafactory.train.tuner"])
+    settings = {"dataset": "calls", "cutoff_len": 1500, "default_system": "", "template": "qwen"}
     found = kit.finding(train(**settings, tool_format="llama3"), "prompt-mismatch")
     assert (found.count, "without a `tool_format:`" in found.help) == (40, True)
     report = train(**settings | advised(found), swap={"calls": {4: calling(4, "nope")}})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -129,7 +130,7 @@ class HeldRows:
 
     def _column(self, name: str) -> Any:
         if name not in self._arrays:
-            self._arrays[name] = pa.array([plain(row.get(name)) for row in self.rows.values()])
+            self._arrays[name] = _array([plain(row.get(name)) for row in self.rows.values()])
         return self._arrays[name]
 
 
@@ -207,6 +208,14 @@ def is_text(kind: Any) -> bool:
 
 def spread(total: int, count: int) -> list[int]:
     return np.unique(np.linspace(0, total - 1, min(total, count)).round().astype(int)).tolist()
+
+
+def _array(values: list[Any]) -> Any:
+    """Finding the type of lists of ids takes Arrow as long as converting them."""
+    if all(type(value) is list and value and type(value[0]) is int for value in values):
+        with suppress(pa.ArrowException, TypeError):
+            return pa.array(values, pa.list_(pa.int64()))
+    return pa.array(values)
 
 
 def _order(stored: Positions) -> Positions:

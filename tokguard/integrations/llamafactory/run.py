@@ -30,12 +30,12 @@ from tokguard.integrations.llamafactory import raw
 from tokguard.integrations.llamafactory.host import BY_RULE, WORDS
 from tokguard.integrations.llamafactory.origins import Origins, Shadows, name_of
 from tokguard.integrations.llamafactory.prepared import Setting, preparation_of, with_cut_rows
-from tokguard.integrations.llamafactory.templates import SavedTemplate
+from tokguard.integrations.llamafactory.templates import PIECE_BY_PIECE, SavedTemplate
 from tokguard.integrations.numbering import RowNumbers
 from tokguard.integrations.own_saves import follow_saves
 from tokguard.isolation.traces import without_trace
 from tokguard.launch import trail
-from tokguard.report import Finding, Report, merged
+from tokguard.report import Finding, Report, Severity, merged
 from tokguard.tasks import helpers_of, preference
 from tokguard.tasks.sft import SFT
 from tokguard.tasks.task import Task
@@ -71,10 +71,13 @@ def guarded_data(get_dataset: Callable[..., Any]) -> Callable[..., Any]:
 class _InItsTerms:
     numbers: RowNumbers = field(default_factory=RowNumbers)
     template_cure: str | None = None
+    chosen_level: Severity | None = None
+    """For prompt-mismatch, in the configuration."""
 
     def __call__(self, finding: Finding) -> Finding:
         if finding.rule == "prompt-mismatch" and self.template_cure and "tool" not in finding.message:
-            finding = replace(finding, help=self.template_cure)
+            level = Severity.NOTE if self.template_cure == PIECE_BY_PIECE else finding.severity
+            finding = replace(finding, help=self.template_cure, severity=self.chosen_level or level)
         return self.numbers.locate(replace(finding, help=BY_RULE.get(finding.rule, finding.help)))
 
 
@@ -85,6 +88,7 @@ class _Run:
         self._terms, self._calls, self._at_fault = _InItsTerms(), list[Call](), list[Origins]()
         host = Host(WORDS, locate=self._terms, renumber=self._terms.numbers.renumber)
         self._guard = guard = Guard(Judge(configured(None), host))
+        self._terms.chosen_level = guard.judge.config.severity.get("prompt-mismatch")
         with guard.hook("token-flags"):
             guard.keep_report_in(self._args.output_dir)
             guard.adopt(self._tokenizer)

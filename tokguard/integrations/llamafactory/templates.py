@@ -14,6 +14,10 @@ from tokguard.upstream import llamafactory
 
 _SYSTEM, _TURNS = "Probesystem", ("Probequestion", "Probeanswer", "Probefollowup")
 _MESSAGES = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(_TURNS)]
+PIECE_BY_PIECE = (
+    "no `template:` cures it: LLaMA-Factory tokenizes each piece of a prompt by itself, which moves a space; "
+    "`llamafactory-cli api` serves the model so"
+)
 _NONE_FITS = (
     "none of LLaMA-Factory's templates writes what the tokenizer's does; leave `template:` out, so that it derives one"
 )
@@ -33,7 +37,7 @@ class SavedTemplate:
         return ""
 
     def distance(self, template: Any) -> int | None:
-        """0 for the same ids, 1 for the same text but for whitespace, and None for another format."""
+        """0 for the same ids, 1 for the same text but for spaces, and None for another format."""
         system = _SYSTEM if _SYSTEM in (self._served(_SYSTEM) or "") else None
         if (served := self._served(system)) is None:
             return None
@@ -47,7 +51,7 @@ class SavedTemplate:
         served_ids = self._tokenizer.encode(served, add_special_tokens=False)
         if ids == served_ids:
             return 0
-        return 1 if "".join(written.split()) == "".join(self._tokenizer.decode(served_ids).split()) else None
+        return 1 if written.replace(" ", "") == self._tokenizer.decode(served_ids).replace(" ", "") else None
 
     def cure(self, template: Any) -> str | None:
         """The YAML lines that make LLaMA-Factory write it. None if there is nothing to change."""
@@ -56,11 +60,11 @@ class SavedTemplate:
         lines, distance = [], self.distance(template)
         if distance != 0 and (nearest := self._nearest()) and (distance is None or nearest[0] < distance):
             lines, template = [f"`template: {nearest[1]}`"], nearest[2]
-        elif distance != 0:
+        elif distance is None:
             return _NONE_FITS
         if template.default_system != self.default_system:
             lines.append(f"`default_system: {json.dumps(self.default_system, ensure_ascii=False)}`")
-        return f"set {' and '.join(lines)}" if lines else None
+        return f"set {' and '.join(lines)}" if lines else PIECE_BY_PIECE if distance else None
 
     def tools_parting(self, template: Any) -> list[tuple[str, str]]:
         """Both sides of a conversation with a tool call, unless they differ in whitespace alone."""
