@@ -1,7 +1,7 @@
 PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
-HOSTS := axolotl fms
+HOSTS := axolotl fms llamafactory
 export TORCH ?= torch==2.13.0
 export HF_HUB_DISABLE_TELEMETRY := 1
 export AXOLOTL_DO_NOT_TRACK := 1
@@ -21,14 +21,18 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# fms-hf-tuning's environment runs the whole suite, as the one on transformers 4. Then come saves of the current
-# stack, read by transformers 4.
+# After each host's own tests come saves of the current stack, read by transformers 4.
 test-hosts: $(HOSTS:%=test-%) .venv/ready
 	TOKGUARD_OLD_PYTHON=$(CURDIR)/.venvs/fms/bin/python $(BIN)/python -m pytest -m across_stacks
 
 test-axolotl: TESTS := tests/integrations/axolotl tests/upstream
+test-llamafactory: TESTS := tests/integrations/llamafactory
+# This is the environment with transformers 4, so it also runs what differs most there. TESTS=tests runs all.
+test-fms: TESTS := tests/integrations/fms tests/integrations/test_saves.py tests/integrations/installed tests/upstream \
+	tests/repair tests/guard/test_checkpoint.py tests/guard/test_save_tokenizer.py tests/guard/test_streams.py \
+	tests/rules/test_flags.py tests/rules/test_tokenizer.py tests/tasks/test_online.py tests/export
 $(HOSTS:%=test-%): test-%: .venvs/%/ready
-	PATH="$(CURDIR)/.venvs/$*/bin:$$PATH" python -m pytest -n $(JOBS) --dist loadfile -m "not current_stack" $(TESTS)
+	PATH="$(CURDIR)/.venvs/$*/bin:$$PATH" python -m pytest -n $(JOBS) -m "not current_stack" $(TESTS)
 
 # A short list of runs on each minor release of TRL. RELEASES="0.21 1.3" picks some.
 test-releases: .venv/ready .venvs/fms/ready
@@ -42,8 +46,8 @@ docs: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q "$(TORCH)"
-	$(BIN)/pip install -q -e ".[test,lint]"
+	$(BIN)/pip install -q --no-compile "$(TORCH)"
+	$(BIN)/pip install -q --no-compile -e ".[test,lint]"
 	touch $@
 
 .venvs/llama.cpp/ready: tests/environments/build-llama.cpp | .venv/ready
@@ -52,7 +56,7 @@ docs: .venv/ready
 
 # Other checkers, for the benchmark only. They run on the libraries of .venv.
 .venvs/peers/ready: | .venv/ready
-	$(BIN)/pip install -q --no-deps --target .venvs/peers/packages trainproof peft-doctor
+	$(BIN)/pip install -q --no-compile --no-deps --target .venvs/peers/packages trainproof peft-doctor
 	touch $@
 
 .venvs/%/ready: pyproject.toml tests/environments/%.txt

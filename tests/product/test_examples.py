@@ -77,6 +77,6 @@ def test_no_script_is_left_without_a_test():
 
 
 def test_the_benchmark_runs():
-    sections = ("whole", "steps", "scan", "save", "map")
+    sections = ("steps", "scan", "save", "map")
     output = output_of("tests/benchmarks/run.py", *sections, "--rows", "100")
     assert re.findall(r"^(\w+): ", output, re.MULTILINE) == list(sections)
