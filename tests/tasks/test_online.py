@@ -7,6 +7,7 @@ import re
 
 import pytest
 import yaml
+from transformers import GPT2Config, GPT2LMHeadModel
 
 from tokguard import GuardError, TokGuardCallback
 from tokguard.upstream import families
@@ -221,6 +222,19 @@ def test_a_reward_model_must_read_with_its_own_tokenizer():
 def test_every_prompt_is_checked_before_step_1(prompt, rule):
     rows = kit.dataset(asking, 40, swap={31: asking(31) | {"prompt": prompt}})
     assert verdict(runs.judged("grpo", trials.chatty(), rows, reward_funcs=in_content), rule)[1] == [31]
+
+
+def test_a_prompt_that_leaves_no_room_for_its_completion_is_named_and_the_advised_limit_fits():
+    def judged(limit):
+        tok = trials.chatty()
+        shape = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 128, "vocab_size": len(tok)}
+        model = GPT2LMHeadModel(GPT2Config(**shape, bos_token_id=None, eos_token_id=tok.eos_token_id))
+        rows = kit.dataset(asking, 8, swap={3: asking(3) | {"prompt": said("user", "? " * 30)}})
+        return runs.judged("grpo", tok, rows, model=model, reward_funcs=in_content, max_completion_length=limit)
+
+    found = kit.finding(judged(70), "beyond-context")
+    assert (found.severity, found.rows) == ("warning", (3,))
+    assert "beyond-context" not in kit.alarms(judged(int(re.search(r"to (\d+)", found.help)[1])))
 
 
 def test_the_longest_of_many_prompts_is_among_those_that_are_tokenized(monkeypatch):

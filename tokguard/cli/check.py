@@ -48,8 +48,9 @@ def check(
     ] = None,
     served: Annotated[str | None, typer.Option("--model", metavar="NAME", help="Which of the server's models.")] = None,
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", min=0.001, max=3600, help="For each request to the server.")
-    ] = TIMEOUT,
+        float | None,
+        typer.Option(metavar="SECONDS", min=0.001, max=3600, help=f"For each request; default {TIMEOUT:g}."),
+    ] = None,
     strict: options.Strict = False,
     ignore: options.Ignore = None,
     as_json: options.AsJson = False,
@@ -68,8 +69,8 @@ def check(
     require_writable(html)
     if server and (model or data or config or not base):
         options.give_up("a server is checked by itself, against the trained folder: --server URL --base FOLDER")
-    if served and not server:
-        options.give_up("--model names one of a server's models; pass --server too, or give the folder without it")
+    if (served or timeout) and not server:
+        options.give_up("--model and --timeout are for a server; pass --server too, or give the folder by itself")
     if data or config:
         with options.running(needs_torch=True):
             report = _preflight(run_options.planned(context), settings.model_copy(update={"base": base}), html)
@@ -83,7 +84,12 @@ def check(
     with options.running(needs_torch=trust_remote_code):
         if server and base:
             report = judge_server(
-                server, base, Judge(settings), model=served, timeout=timeout, trust_remote_code=trust_remote_code
+                server,
+                base,
+                Judge(settings),
+                model=served,
+                timeout=timeout or TIMEOUT,
+                trust_remote_code=trust_remote_code,
             )
         elif is_gguf(name):
             report = judge_file(name, base, Judge(settings), trust_remote_code=trust_remote_code)

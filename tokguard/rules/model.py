@@ -65,7 +65,8 @@ def beyond_context(sequences: SequenceScan) -> Iterator[Problem]:
 
     A model that looks its positions up in a table crashes at that row, which is an error. Any other is trained on
     positions that it has never seen and that a server refuses, which is a warning. Scaled rotary positions count as
-    the model's own. The tokenizer's `model_max_length` is no evidence.
+    the model's own. The tokenizer's `model_max_length` is no evidence. A prompt that leaves a table too little room for
+    `max_completion_length` is a warning.
     """
     demands = sequences.preparation.demands
     if demands.positions and (rows := longer_than(sequences, demands.positions, with_padding=demands.fails_beyond)):
@@ -78,6 +79,15 @@ def beyond_context(sequences: SequenceScan) -> Iterator[Problem]:
             blame="either",
             at_most=Severity.ERROR if demands.fails_beyond else Severity.WARNING,
         )
+    elif demands.positions and demands.fails_beyond and (generated := sequences.preparation.generated):
+        if rows := longer_than(sequences, demands.positions - generated, with_padding=False):
+            yield Problem(
+                f"a completion of {generated:,} tokens would pass the model's {demands.positions:,} positions, and crash",
+                rows=rows,
+                help=f"set max_completion_length to {demands.positions - sequences.longest:,}, or shorten these prompts",
+                blame="either",
+                at_most=Severity.WARNING,
+            )
 
 
 @rule("id-out-of-range")

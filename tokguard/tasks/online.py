@@ -61,7 +61,8 @@ def _tokenized(template: Template, frames: bool, rows: Rows, args: Any, _: Colla
     held = HeldRows(dict(sorted(ids.items())), rows.coverage() if len(ids) == rows.total else some)
     collation = Collation(Collator(_as_a_batch, on_request=True), held, 1)
     # A stream's rows come once for each completion, where they have to be watched.
-    return Preparation(held, collation, sides=[_PROMPT], numbered=isinstance(rows, StoredRows), uncut=True)
+    numbered, generated = isinstance(rows, StoredRows), getattr(args, "max_completion_length", None) or 0
+    return Preparation(held, collation, sides=[_PROMPT], numbered=numbered, uncut=True, generated=generated)
 
 
 def _chosen(rows: Rows) -> Any:

@@ -50,6 +50,8 @@ class Preparation:
     """Where the second side has rows of its own, in the same order."""
     drops_long: bool = False
     """The dropped rows are those longer than `max_length`."""
+    generated: int = 0
+    """The most tokens that the model will write after each row."""
     is_a_lot: bool = False
     """One of many in a stream, whose first rows have been judged already."""
     sample: int = 256
