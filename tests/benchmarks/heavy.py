@@ -1,11 +1,15 @@
 """Rows that cannot be cleared in bulk, streams, and the command line on a large file."""
 
 import json
-import os
+import re
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
+import psutil
 import torch
 from datasets import load_dataset
 from trl import SFTTrainer
@@ -68,12 +72,26 @@ def streams(corpus):
 
 
 def command(*line):
-    """Its time, and the most memory that one of its processes held."""
+    """Its time, and the peak of its heap with that of its workers. Pages that they share count once."""
+    peak = 0
+
+    def wait():
+        nonlocal peak
+        while process.poll() is None:
+            with suppress(OSError, psutil.Error):  # A worker has ended.
+                peak = max(peak, heap_of(process.pid))
+            time.sleep(0.5)
+
     with subprocess.Popen([sys.executable, "-m", "tokguard", *map(str, line)], stdout=subprocess.DEVNULL) as process:
-        ended = []
-        time = seconds(lambda: ended.extend(os.wait4(process.pid, 0)))
-    assert ended[1] == 0, line
-    return time, ended[2].ru_maxrss / 1000
+        taken = seconds(wait)
+    assert process.returncode == 0, line
+    return taken, peak / 1000
+
+
+def heap_of(pid):
+    family = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    maps = "".join(Path(f"/proc/{each}/smaps_rollup").read_text() for each in family)
+    return sum(map(int, re.findall(r"Pss_Anon:\s+(\d+)", maps)))
 
 
 def chat_file(corpus, size):

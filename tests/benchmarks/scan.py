@@ -26,6 +26,8 @@ from benchmarks.timing import fastest, show
 
 # As TRL stores them.
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int64())})
+_POOLS = []
+"""A buffer that outlives its pool crashes the process."""
 
 
 def prepared(corpus, size, tok, masked):
@@ -57,6 +59,7 @@ def heap(work):
     """The peak of Python's and numpy's memory, and the most that Arrow held."""
     pool = pa.proxy_memory_pool(usual := pa.default_memory_pool())
     pa.set_memory_pool(pool)
+    _POOLS.append(pool)
     tracemalloc.start()
     try:
         work()

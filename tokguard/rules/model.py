@@ -79,15 +79,19 @@ def beyond_context(sequences: SequenceScan) -> Iterator[Problem]:
             blame="either",
             at_most=Severity.ERROR if demands.fails_beyond else Severity.WARNING,
         )
-    elif demands.positions and demands.fails_beyond and (generated := sequences.preparation.generated):
-        if rows := longer_than(sequences, demands.positions - generated, with_padding=False):
-            yield Problem(
-                f"a completion of {generated:,} tokens would pass the model's {demands.positions:,} positions, and crash",
-                rows=rows,
-                help=f"set max_completion_length to {demands.positions - sequences.longest:,}, or shorten these prompts",
-                blame="either",
-                at_most=Severity.WARNING,
-            )
+    elif demands.positions and demands.fails_beyond and sequences.preparation.generated:
+        yield from _without_room(sequences, demands.positions, sequences.preparation.generated)
+
+
+def _without_room(sequences: SequenceScan, positions: int, generated: int) -> Iterator[Problem]:
+    if rows := longer_than(sequences, positions - generated, with_padding=False):
+        yield Problem(
+            f"a completion of {generated:,} tokens would pass the model's {positions:,} positions, and crash",
+            rows=rows,
+            help=f"set max_completion_length to {positions - sequences.longest:,}, or shorten these prompts",
+            blame="either",
+            at_most=Severity.WARNING,
+        )
 
 
 @rule("id-out-of-range")
