@@ -6,6 +6,8 @@ export TORCH ?= torch==2.13.0
 export HF_HUB_DISABLE_TELEMETRY := 1
 export AXOLOTL_DO_NOT_TRACK := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
+# The hosts are installed without bytecode, so what a test imports must be allowed to cache its own.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-hosts $(HOSTS:%=test-%) test-releases bench docs
 
@@ -46,8 +48,8 @@ docs: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile "$(TORCH)"
-	$(BIN)/pip install -q --no-compile -e ".[test,lint]"
+	$(BIN)/pip install -q "$(TORCH)"
+	$(BIN)/pip install -q -e ".[test,lint]"
 	touch $@
 
 .venvs/llama.cpp/ready: tests/environments/build-llama.cpp | .venv/ready
@@ -56,7 +58,7 @@ docs: .venv/ready
 
 # Other checkers, for the benchmark only. They run on the libraries of .venv.
 .venvs/peers/ready: | .venv/ready
-	$(BIN)/pip install -q --no-compile --no-deps --target .venvs/peers/packages trainproof peft-doctor
+	$(BIN)/pip install -q --no-deps --target .venvs/peers/packages trainproof peft-doctor
 	touch $@
 
 .venvs/%/ready: pyproject.toml tests/environments/%.txt
