@@ -189,8 +189,9 @@ FAILURES = {
 
 @pytest.mark.parametrize("words", FAILURES)
 def test_each_failure_has_its_own_line(cli, words):
+    timeout = 0.2 if "within" in words else 30
     with listening(FAILURES[words]) as (url, _):
-        assert words in cli.refusal("check", "--server", url, "--base", folders.saved(), "--timeout", "0.2")
+        assert words in cli.refusal("check", "--server", url, "--base", folders.saved(), "--timeout", timeout)
 
 
 def test_a_refused_connection_gives_an_incomplete_report():

@@ -39,13 +39,18 @@ def at_most(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def template_at_most(seconds: float) -> Iterator[None]:
-    """The same for a Jinja template, line by line, since its loops need not call anything."""
-    end, before = time.monotonic() + seconds, sys.gettrace()
+    """The same for a Jinja template, line by line, since its loops need not call anything.
+
+    Only the template's own work counts: not the imports before it, nor the time that a busy machine gives to others.
+    """
+    end, before = 0.0, sys.gettrace()
 
     def on_line(frame: FrameType, event: str, argument: object) -> Any:
+        nonlocal end
         if frame.f_code.co_filename != "<template>":
             return None
-        if time.monotonic() > end:
+        end = end or time.thread_time() + seconds
+        if time.thread_time() > end:
             raise TooSlow
         return on_line
 
