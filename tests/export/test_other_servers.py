@@ -4,7 +4,7 @@ import json
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -35,7 +35,11 @@ def listening(routes):
             self.end_headers()
             self.wfile.write(content.encode())
 
-        do_GET = do_POST = answer
+        def do_GET(self):
+            with suppress(ConnectionError):  # The client has given up.
+                self.answer()
+
+        do_POST = do_GET
 
         def log_message(self, *_):
             pass

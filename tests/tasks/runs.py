@@ -66,6 +66,8 @@ def arguments(family, tok, rows, **options):
     if "model" not in options:
         models = {"reward": scorer, "grpo": answering, "rloo": answering}
         options["model"] = models.get(family, lambda tok: saved(kit.model_for(tok), tok))(tok)
+    if family in families.ONLINE and "max_prompt_length" in config.__dataclass_fields__:
+        settings.setdefault("max_prompt_length", None)  # Older releases cut prompts by default.
     args = config(**kit.QUICK | (ONLINE if family in families.ONLINE else {}) | settings)
     return {"args": args, "train_dataset": rows, "processing_class": tok, **options}
 
