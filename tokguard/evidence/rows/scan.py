@@ -220,7 +220,7 @@ def _in_arrow(rows: Rows, read: list[str], part: Part, ranks: Ranks) -> Iterable
     """None for rows in memory whose values are of no one type, or of one that only Arrow takes for a list."""
     if isinstance(rows, StoredRows):
         return ranks.track(rows.batches(read, part=part), rows.total // part[1])
-    if not isinstance(rows, HeldRows):
+    if type(rows) is not HeldRows:  # A host's subclass makes its rows as they are read.
         return None
     kinds = {type(row.get(name)) for row in rows.rows.values() for name in read}
     with suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
