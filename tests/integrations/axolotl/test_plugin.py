@@ -150,12 +150,12 @@ def test_a_broken_line_gets_its_number():
     assert "Secret" not in error
 
 
-def test_a_preference_run_gets_the_tokenizer_and_save_checks():
+def test_a_preference_run_in_another_format_than_the_models_is_named():
     tiny.model(spoiled=True)
     pairs = entry("pairs.jsonl", lambda i: {"question": kit.ask(i), "chosen": kit.reply(i), "rejected": "No."})
     report = succeeding("train", datasets=[pairs | {"type": "chatml.intel", "split": "train"}], rl="dpo", **LORA).report
-    assert not kit.alarms(report)
-    assert ("no-targets", "this is a preference or reward run") in report.skipped
+    assert kit.alarms(report) == {"prompt-mismatch"}
+    assert "no-targets" not in dict(report.skipped)
     tiny.assert_sealed(*SAVES)
     assert not tiny.stripping("out")
 
