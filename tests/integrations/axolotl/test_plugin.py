@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import folders
 import kit
@@ -473,6 +473,11 @@ def test_the_names_inside_axolotl_have_not_moved():
 
 def test_the_example_runs_through_the_real_commands(monkeypatch):
     tiny.copy_examples()
+    # In a folder of its name, since `merge-lora` would download every file of the repository.
+    for part in (AutoModelForCausalLM, AutoTokenizer):
+        part.from_pretrained(kit.CHAT).save_pretrained("base")
+    Path(kit.CHAT).parent.mkdir()
+    Path("base").rename(kit.CHAT)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     done = subprocess.run(["bash", "examples/axolotl/run.sh"], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
