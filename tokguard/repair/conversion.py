@@ -6,16 +6,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from tokguard.evidence.export.pieces import PIECES, are_those_of, merges_by_score, pieces_in, unlisted_tokens
+from tokguard.evidence.export.pieces import PIECES, are_those_of, is_bpe, merges_by_score, pieces_in, unlisted_tokens
 from tokguard.evidence.folder.files import SETTINGS, TOKENIZER, Files, Unreadable
 from tokguard.repair import edits
-from tokguard.upstream.tokenizer import backend
 
 
 def convertible(files: Files, tokenizer: Any, sources: Iterable[Files]) -> Files:
     """With the first tokenizer.model that fits, or without one that does not. It is yet to be reloaded."""
-    is_bpe = type(getattr(backend(tokenizer), "model", None)).__name__ == "BPE"
-    if not is_bpe or TOKENIZER not in files.names or "auto_map" in files.json(SETTINGS):
+    if not is_bpe(tokenizer) or TOKENIZER not in files.names or "auto_map" in files.json(SETTINGS):
         return files
     pieces = pieces_in(files)
     if pieces is not None and not are_those_of(pieces, tokenizer):

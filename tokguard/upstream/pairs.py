@@ -29,7 +29,7 @@ class Tokenized:
     def dropped(self) -> NDArray[np.int64]:
         if self.kept is None:
             return np.zeros(0, dtype=np.int64)
-        before, after = (_stored(rows) for rows in (self.whole, self.kept))
+        before, after = (storage.positions(rows) for rows in (self.whole, self.kept))
         return np.flatnonzero(~np.isin(before, after))
 
 
@@ -63,8 +63,3 @@ def observed() -> Iterator[Tokenized]:
         for name in ("filter", "shuffle"):
             patches.enter_context(replaced(Dataset, name, noting))
         yield seen
-
-
-def _stored(rows: Any) -> NDArray[np.int64]:
-    positions = storage.stored_positions(rows)
-    return np.arange(len(rows)) if positions is None else positions

@@ -70,7 +70,7 @@ class _Run:
     def _recorded(self, identity: tuple[Any, ...], rows: Any, result: Any) -> Any:
         self._in_step = len(result) == len(rows)
         if identity[0] == "filter":
-            self._steps.append((identity, np.isin(_stored(rows), _stored(result))))
+            self._steps.append((identity, np.isin(storage.positions(rows), storage.positions(result))))
         elif self._in_step and storage.stored_positions(result) is None:
             self._steps.append((identity, result))
         else:
@@ -86,8 +86,3 @@ class _Run:
         runs = np.split(self._places, np.flatnonzero(np.diff(self._places) != 1) + 1)
         table = pa.concat_tables([outcome.data.fast_slice(int(run[0]), len(run)) for run in runs])
         return Dataset(InMemoryTable(table), outcome.info.copy(), fingerprint=generate_random_fingerprint())
-
-
-def _stored(rows: Any) -> Numbers:
-    positions = storage.stored_positions(rows)
-    return np.arange(len(rows)) if positions is None else positions

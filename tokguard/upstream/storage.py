@@ -18,6 +18,12 @@ def stored_positions(dataset: Any) -> NDArray[np.int64] | None:
     return dataset._indices.column(0).to_numpy().astype(np.int64)
 
 
+def positions(dataset: Any) -> NDArray[np.int64]:
+    """`stored_positions`, also where the two agree."""
+    stored = stored_positions(dataset)
+    return np.arange(len(dataset)) if stored is None else stored
+
+
 def as_stored(dataset: Any) -> Any:
     """The dataset before any shuffle or filter since its last `map`."""
     whole = copy.copy(dataset)

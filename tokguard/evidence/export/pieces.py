@@ -16,10 +16,13 @@ from tokguard.upstream.tokenizer import backend
 PIECES = "tokenizer.model"
 
 
+def is_bpe(tokenizer: Any) -> bool:
+    return type(getattr(backend(tokenizer), "model", None)).__name__ == "BPE"
+
+
 def merges_by_score(tokenizer: Any) -> bool:
     """A BPE that falls back to bytes, as those of SentencePiece do."""
-    model = getattr(backend(tokenizer), "model", None)
-    return type(model).__name__ == "BPE" and bool(getattr(model, "byte_fallback", False))
+    return is_bpe(tokenizer) and bool(getattr(backend(tokenizer).model, "byte_fallback", False))
 
 
 def pieces_in(files: Files) -> Any:
@@ -69,7 +72,7 @@ def _of_the_scores(files: Files, tokenizer: Any) -> Iterator[Departure]:
     elif pieces is None:
         if llama_cpp.reads_any_tokenizer_model(architectures) and TOKENIZER in files.names:
             yield Departure("foreign-scores-file", "some prompts")
-    elif TOKENIZER in files.names and type(getattr(backend(tokenizer), "model", None)).__name__ != "BPE":
+    elif TOKENIZER in files.names and not is_bpe(tokenizer):
         return  # Such a vocabulary may be a shifted copy of the pieces, and has a route of its own.
     elif not are_those_of(pieces, tokenizer):
         if TOKENIZER in files.names:

@@ -13,7 +13,7 @@ from tokguard.evidence.checkpoint.folder import Checkpoint
 from tokguard.evidence.checkpoint.saved import stored_stop_ids
 from tokguard.evidence.export.chats import CHATS, PLAIN, Chat
 from tokguard.evidence.export.departures import Cause, Departure
-from tokguard.evidence.export.pieces import are_those_of, merges_by_score, pieces_in
+from tokguard.evidence.export.pieces import are_those_of, is_bpe, merges_by_score, pieces_in
 from tokguard.evidence.folder.files import Unreadable
 from tokguard.evidence.tokenizer import probes
 from tokguard.text import listed
@@ -91,7 +91,7 @@ class Trained:
 
     @cached_property
     def merges(self) -> list[tuple[str, ...]] | None:
-        if type(getattr(self._rust, "model", None)).__name__ != "BPE":
+        if not is_bpe(self.tokenizer):
             return None
         listing = json.loads(self._rust.to_str())["model"]["merges"]
         return [tuple(pair.split(" ", 1) if isinstance(pair, str) else pair) for pair in listing]

@@ -53,8 +53,7 @@ class Shadows:
         return Origins(self._names, table["file"].to_numpy(), table["row"].to_numpy())
 
     def _start(self, call: Call) -> None:
-        sampled = storage.stored_positions(call.given["dataset"])
-        rows = np.arange(len(call.result)) if sampled is None else sampled
+        rows = storage.positions(call.given["dataset"])
         self._by_id[id(call.result)] = Dataset.from_dict({"file": np.full(len(rows), len(self._names)), "row": rows})
         self._names.append(name_of(call))
 
