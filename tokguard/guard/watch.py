@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +13,7 @@ import numpy as np
 
 from tokguard.evidence import Unavailable, stages
 from tokguard.evidence.rows.scan import RowScan, scan_rows
-from tokguard.evidence.rows.table import HeldRows, Row
+from tokguard.evidence.rows.table import HeldRows, Row, end_to_end
 from tokguard.evidence.sequences.collation import Collator, SeenBatch
 from tokguard.evidence.sequences.preparation import Preparation
 from tokguard.evidence.sequences.scan import SequenceScan
@@ -196,14 +197,14 @@ class Watch:
         )
         reader.collated += len(event.rows)
         lot.rows |= rows
-        self.saw_id_out_of_range |= any(map(self._is_out_of_range, event.rows))
+        self.saw_id_out_of_range |= self._hold_an_id_out_of_range(event.rows)
         if event.batch is not None:
             lot.batches.append(SeenBatch(rows, event.batch))
 
-    def _is_out_of_range(self, row: Row) -> bool:
-        with suppress(Unavailable, TypeError):  # The other rules name rows that are not lists of ids.
-            if self._loss_setting and (ids := row.get("input_ids")):
-                return max(ids) >= self._loss_setting.embedding.size or min(ids) < 0
+    def _hold_an_id_out_of_range(self, rows: list[Row]) -> bool:
+        with suppress(Unavailable, TypeError, struct.error):  # The other rules name rows that are not lists of ids.
+            if self._loss_setting and len(ids := end_to_end(row.get("input_ids") or () for row in rows)):
+                return bool(ids.max() >= self._loss_setting.embedding.size or ids.min() < 0)
         return False
 
     def _size(self, tally: Tally) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -20,6 +21,7 @@ Row = dict[str, Any]
 
 BATCH_BYTES = 4 << 20
 BATCH_ROWS = 4096
+_LOT_BYTES = 12 << 20
 
 
 class StoredRows:
@@ -210,11 +212,36 @@ def spread(total: int, count: int) -> list[int]:
     return np.unique(np.linspace(0, total - 1, min(total, count)).round().astype(int)).tolist()
 
 
+def in_lots(batches: Iterable[tuple[Any, Positions]]) -> Iterator[tuple[Any, Positions]]:
+    """Batches of short rows are joined, for work whose cost goes by the call more than by the row."""
+    lot: list[tuple[Any, Positions]] = []
+    rows = size = 0
+    for batch, positions in batches:
+        if lot and (rows + batch.num_rows > BATCH_ROWS or size + batch.nbytes > _LOT_BYTES):
+            yield _as_one(lot)
+            lot, rows, size = [], 0, 0
+        lot.append((batch, positions))
+        rows, size = rows + batch.num_rows, size + batch.nbytes
+    if lot:
+        yield _as_one(lot)
+
+
+def _as_one(lot: list[tuple[Any, Positions]]) -> tuple[Any, Positions]:
+    if len(lot) == 1:
+        return lot[0]
+    batches, positions = zip(*lot, strict=True)
+    return _joined(list(batches))[0], np.concatenate(positions)
+
+
+def end_to_end(lists: Iterable[Sequence[int]]) -> NDArray[np.int64]:
+    """Twice as fast as numpy or Arrow would be. Raises `struct.error` for anything but whole numbers."""
+    return np.frombuffer(b"".join([struct.pack(f"{len(ids)}q", *ids) for ids in lists]), dtype=np.int64)
+
+
 def _array(values: list[Any]) -> Any:
-    """Finding the type of lists of ids takes Arrow as long as converting them."""
     if all(type(value) is list and value and type(value[0]) is int for value in values):
-        with suppress(pa.ArrowException, TypeError):
-            return pa.array(values, pa.list_(pa.int64()))
+        with suppress(struct.error):
+            return pa.ListArray.from_arrays(np.cumsum([0, *map(len, values)]), end_to_end(values))
     return pa.array(values)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from tokguard.evidence import Unavailable
-from tokguard.evidence.rows.table import Positions, Row, Rows
+from tokguard.evidence.rows.table import Positions, Row, Rows, copied
 from tokguard.evidence.sequences.batches import BATCH_COLUMNS, Asked, Batch, Collated
 from tokguard.evidence.sequences.sides import Side
 from tokguard.evidence.sequences.windows import IGNORED, Cut
@@ -50,14 +49,14 @@ class Collator:
     def tried_on(self, batches: Sequence[list[Any]]) -> list[tuple[Any, Exception | None]]:
         """Its batch or its exception for each list of rows. It gets copies, since it may write into them."""
         with self._reach.run_ahead():
-            return [outcome(self.function, copy.deepcopy(rows)) for rows in batches]
+            return [outcome(self.function, copied(rows)) for rows in batches]
 
     def needs_removed_columns(self, rows: list[Any]) -> bool:
         """Whether rows that it fails on would work with all of their columns."""
         if self._bare is self.function or self.state:
             return False
         with self._reach.run_ahead():
-            return outcome(self._bare, copy.deepcopy(rows))[1] is None
+            return outcome(self._bare, copied(rows))[1] is None
 
 
 @dataclass(frozen=True)
@@ -160,7 +159,7 @@ class Collation:
         """A collator may count on a full batch, or on rows that a sampler has matched. Notes the results if so."""
         groups = [{at: row} for at, row in rows.items()] if self.collator.own_batches else [dict(rows)]
         full = [list(islice(cycle(group.items()), self.batch_size)) for group in groups]
-        outcomes = self.collator.tried_on([[copy.deepcopy(row) for _, row in batch] for batch in full])
+        outcomes = self.collator.tried_on([[row for _, row in batch] for batch in full])
         if any(error is not None for _, error in outcomes):
             return False
         for group, (batch, _) in zip(groups, outcomes, strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 
 from tokguard.evidence.rows.fast_scan import lengths_of
 from tokguard.evidence.rows.row_set import RowsByKey
-from tokguard.evidence.rows.table import Positions
+from tokguard.evidence.rows.table import Positions, in_lots
 from tokguard.evidence.sequences.windows import IGNORED, Cut, Windows
 from tokguard.evidence.tokenizer.special_ids import ABSENT, SpecialIds
 from tokguard.evidence.turns.lexer import Tokens
@@ -75,7 +75,7 @@ class Measures:
 def measure(batches: Iterable[tuple[Any, Positions]], reader: TurnReader, cut: Cut, masks: Sequence[str]) -> Measures:
     """`masks` are the columns that are meant to keep tokens out of the loss."""
     measures = Measures()
-    for batch, positions in batches:
+    for batch, positions in in_lots(batches):
         _Batch(batch, positions, cut, masks, reader).add_to(measures, reader.special_ids)
     return measures
 

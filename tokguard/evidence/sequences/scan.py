@@ -149,11 +149,11 @@ class SequenceScan:
             raise Unavailable("the collator makes the labels, and it fails")
         if not self.collated and self.collation.watched:
             return self.row_set(NO_ROWS)
-        without = np.union1d(without, np.append(self.preparation.dropped, self.preparation.at_fault))
+        without = np.concatenate([without, self.preparation.dropped, self.preparation.at_fault])
         if self.preparation.cut_before is not None:
-            without = np.union1d(without, self.preparation.cut_before)
+            without = np.append(without, self.preparation.cut_before)
         if not name.startswith("labels-"):  # Whatever a collator makes of such rows is only an effect.
-            without = np.union1d(without, self._measures.marks["labels-uneven"])
+            without = np.append(without, self._measures.marks["labels-uneven"])
         own = _except(self._measures.marks[name], without)
         if self._sample is None or (self.preparation.packed and self.preparation.numbered):
             return self.row_set(own, show)
@@ -388,7 +388,7 @@ def _is_usual_limit(length: int) -> bool:
 
 
 def _except(positions: Positions, others: Positions) -> Positions:
-    return positions[~np.isin(positions, others)] if len(others) else positions
+    return positions[~np.isin(positions, others)] if len(positions) and len(others) else positions
 
 
 def _alike(values: Any, share: float = 0.9) -> bool:

@@ -94,7 +94,7 @@ class Served:
         if found := self.sighted("blank-answer", without=without):
             return found
         # One document may end in a heading. Rows that teach answers, or that nearly all end so, do not by chance.
-        found = self.sighted("open-header", without=np.union1d(without, self._marks("asked")))
+        found = self.sighted("open-header", without=np.append(without, self._marks("asked")))
         return found if found and (found.are_all or self._share_the_header(found)) else None
 
     @property

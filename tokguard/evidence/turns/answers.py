@@ -44,7 +44,7 @@ class Answers:
     def ends(self) -> Ints:
         """The place of its stop token; or else where the next header starts, or the sequence ends."""
         tokens, ends = self.tokens, self.limits
-        stops = tokens.added[among(tokens.added_ids, self.grammar.special_ids.stops)]
+        stops = tokens.added[np.flatnonzero(among(tokens.added_ids, self.grammar.special_ids.stops))]
         for places in (stops, self.headers.starts, self.results):
             ends = np.minimum(ends, _next(places, self.own.ends, len(tokens.ids)))
         return ends

@@ -58,7 +58,9 @@ class Grammar:
         later = later[~self._any_gap[self._contexts(signs, later)]]
         later = later[~np.isin(self._keys(tokens, signs, later), self._exact)]
         found = np.zeros(len(signs.starts), dtype=bool)
-        found[later] = ~(self._headed[self._contexts(signs, later)[1:]] & self._hold_a_header(tokens, signs, later))
+        if len(later):
+            headed = self._headed[signs.kinds[later - 1], signs.kinds[later]]
+            found[later] = ~(headed & self._hold_a_header(tokens, signs, later))
         return found
 
     def _contexts(self, signs: Signs, later: Ints) -> tuple[Ints, Ints, Ints]:

@@ -44,6 +44,11 @@ class Tokens:
         """The sequence of each place."""
         return np.maximum(np.searchsorted(self.starts, places, side="right") - 1, 0)
 
+    def owners_in_order(self, places: Ints) -> Ints:
+        """Faster where the places are sorted, and more than the sequences."""
+        counts = np.diff(np.concatenate([[0], np.searchsorted(places, self.starts[1:]), [len(places)]]))
+        return np.repeat(np.arange(len(counts)), counts)
+
     def flags(self, owners: Ints) -> Mask:
         found = np.zeros(len(self.starts), dtype=bool)
         found[owners] = True
@@ -64,16 +69,17 @@ class Signs:
     owners: Ints
 
     def where(self, chosen: Mask) -> Signs:
-        return Signs(self.starts[chosen], self.ends[chosen], self.kinds[chosen], self.owners[chosen])
+        kept = np.flatnonzero(chosen)
+        return Signs(self.starts[kept], self.ends[kept], self.kinds[kept], self.owners[kept])
 
     @cached_property
     def opens(self) -> Mask:
         """Whether each is the first of its sequence."""
-        return np.diff(self.owners, prepend=-1) != 0
+        return self.owners != np.concatenate([[-1], self.owners])[:-1]
 
     @cached_property
     def closes(self) -> Mask:
-        return np.diff(self.owners, append=-1) != 0
+        return self.owners != np.concatenate([self.owners, [-1]])[1:]
 
 
 class Lexer:
@@ -86,7 +92,7 @@ class Lexer:
         starts, kinds = np.concatenate(found), np.repeat(np.arange(len(found)), list(map(len, found)))
         order = np.argsort(starts, kind="stable")
         starts, kinds = starts[order], kinds[order]
-        ends, owners = starts + np.array(list(map(len, self.runs)))[kinds], tokens.owners(starts)
+        ends, owners = starts + np.array(list(map(len, self.runs)))[kinds], tokens.owners_in_order(starts)
         inside = (starts >= tokens.starts[owners]) & (ends <= tokens.ends[owners])
         covered = np.maximum.accumulate(np.where(inside, ends, 0))
         return Signs(starts, ends, kinds, owners).where(inside & (starts >= np.append(0, covered[:-1])))
@@ -95,7 +101,7 @@ class Lexer:
         if not run:
             return tokens.starts[:0]
         if (step := next((step for step, index in enumerate(run) if index in self._added), None)) is not None:
-            places = tokens.added[tokens.added_ids == run[step]]
+            places = tokens.added[np.flatnonzero(tokens.added_ids == run[step])]
         else:  # A later id of a vocabulary is a rarer one.
             step = run.index(max(run))
             places = np.flatnonzero(tokens.ids == run[step])

@@ -63,6 +63,8 @@ def _holes(answers: Answers) -> Iterator[Sighting]:
     last = _last_before(answers.own, places)
     resumed = tokens.first_target(places)
     inside = (places >= answers.own.ends[last]) & (resumed <= answers.ends[last]) & (resumed < answers.limits[last])
+    if not inside.any():
+        return
     places, resumed, last = places[inside], resumed[inside], last[inside]
     word = _past_spaces(answers, answers.first_word[last])
     holes = (_follow_a_thought(answers, places) | (places == word)) & ~_follow_a_thought(answers, resumed)
@@ -101,11 +103,13 @@ def _edges_in_prompts(answers: Answers) -> Iterator[Sighting]:
     answered = tokens.flags(answers.owners)
     for mark, places in (("starts-in-prompt", tokens.targets.starts), ("ends-in-prompt", tokens.targets.ends)):
         owners = tokens.owners(places)
-        places = places[answered[owners] & (places > tokens.starts[owners] + 1) & (places < tokens.ends[owners])]
+        inside = answered[owners] & (places > tokens.starts[owners] + 1) & (places < tokens.ends[owners])
+        places, owners = places[inside], owners[inside]
         last = _last_before(answers.own, places)
-        in_answer = (answers.owners[last] == tokens.owners(places)) & (places >= answers.own.starts[last])
-        places = places[~in_answer | (places > answers.ends[last] + 1)]
-        owners = tokens.owners(places)
+        in_answer = (answers.owners[last] == owners) & (places >= answers.own.starts[last])
+        if not (outside := ~in_answer | (places > answers.ends[last] + 1)).any():
+            continue
+        places, owners = places[outside], owners[outside]
         header = _last_before(answers.headers, places)
         headed = (answers.headers.owners[header] == owners) & (answers.headers.starts[header] <= places)
         at_a_turn = headed & (places <= answers.headers.ends[header] + 1)
@@ -122,6 +126,8 @@ def _edges_in_prompts(answers: Answers) -> Iterator[Sighting]:
 
 def _tool_results(answers: Answers) -> Iterator[Sighting]:
     """Trained on, in a sequence whose first question is not."""
+    if not len(answers.results):
+        return
     tokens, first = answers.tokens, answers.own.opens
     before = answers.own.starts[first] - 2
     masks_questions = tokens.flags(answers.owners[first][tokens.first_target(before) > before])

@@ -66,6 +66,8 @@ def _joints(answers: Answers) -> Iterator[Sighting]:
     odd = np.flatnonzero(grammar.out_of_place(tokens, signs))
     odd = odd[tokens.at(signs.starts[odd]) != tokens.at(signs.starts[odd] - 1)]  # A doubled BOS or EOS, or padding.
     first = signs.opens & ~grammar.may_open[signs.kinds]
+    if not len(odd) and not first.any():
+        return
     owners, places = signs.owners[odd], signs.starts[odd]
     inside = (signs.starts[odd - 1] > tokens.starts[owners] + _EDGE) & (places + _EDGE < tokens.ends[owners])
     parting = partial(_parting_from_a_joint, answers)
@@ -108,7 +110,7 @@ def _generation_prompts(answers: Answers) -> Iterator[Sighting]:
     judged = answers.ends_the_row & ~answers.blank
     yield Sighting("asked", answers.owners[judged], answers.served[judged])
     parted = judged & ~answers.as_served
-    for option in np.unique(answers.option[parted]).tolist():
+    for option in sorted(set(answers.option[parted].tolist())):
         chosen = parted & (answers.option == option)
         mark = "generation-prompt" if option < 0 else f"option-{option}"
         yield Sighting(mark, answers.owners[chosen], answers.served[chosen], partial(_rest_of_the_prompt, answers))

@@ -38,15 +38,19 @@ def matched(ids: Ints, starts: Ints, ends: Ints, run: Run) -> Ints:
     """How many ids of `run` stand at each of `starts`, before `ends`."""
     if not run or not len(starts):
         return np.zeros(len(starts), dtype=np.int64)
-    differs = ids.take(starts[:, None] + np.arange(len(run)), mode="clip") != np.array(run)
-    return np.clip(ends - starts, 0, np.where(differs.any(axis=1), differs.argmax(axis=1), len(run)))
+    alike, count = np.ones(len(starts), dtype=bool), np.zeros(len(starts), dtype=np.int64)
+    for step, index in enumerate(run):
+        alike &= ids.take(starts + step, mode="clip") == index
+        count += alike
+    return np.maximum(np.minimum(ends - starts, count), 0)
 
 
 def holding(ids: Ints, starts: Ints, run: Run) -> Ints:
     """Those of `starts` at which all of `run` stands."""
     starts = starts[(starts >= 0) & (starts <= len(ids) - len(run))]
-    for step in reversed(range(len(run))):
-        starts = starts[ids[starts + step] == run[step]]
+    for step, index in enumerate(run) if len(starts) else ():
+        if not (alike := ids[step:].take(starts) == index).all():
+            starts = starts[alike]
     return starts
 
 

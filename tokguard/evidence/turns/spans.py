@@ -18,9 +18,9 @@ class Spans:
         size = len(flags)
         changes = np.flatnonzero(flags[1:] != flags[:-1]) + 1
         none = changes[:0]
-        edges = np.concatenate([[0] if size and flags[0] else none, changes, [size] if size and flags[-1] else none])
-        self._starts, self._ends = np.append(edges[::2], size), np.append(0, edges[1::2])
-        self._sums = np.append(0, np.cumsum(edges[1::2] - edges[::2]))
+        first, last = [0] if size and flags[0] else none, [size] if size and flags[-1] else none
+        self._ends, self._starts = np.concatenate([[0], first, changes, last, [size]]).reshape(-1, 2).T.copy()
+        self._sums = np.concatenate([[0], np.cumsum(self.ends - self.starts)])
 
     @property
     def starts(self) -> Ints:

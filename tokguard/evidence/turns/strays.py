@@ -49,7 +49,10 @@ class Tails:
     def sightings(self, tokens: Tokens) -> Iterator[Sighting]:
         special_ids, ends = self._special_ids, tokens.ends
         for _ in range(4):
-            ends = ends - (among(tokens.at(ends - 1), special_ids.spaces | special_ids.stops) & (ends > tokens.starts))
+            closing = among(tokens.at(ends - 1), special_ids.spaces | special_ids.stops) & (ends > tokens.starts)
+            if not closing.any():
+                break
+            ends = ends - closing
         owners = np.flatnonzero(self._could_tell(tokens.at(ends - 1)) & (ends > tokens.starts))
         if not len(owners):
             return
