@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -80,7 +79,8 @@ def command(*line):
         while process.poll() is None:
             with suppress(OSError, psutil.Error):  # A worker has ended.
                 peak = max(peak, heap_of(process.pid))
-            time.sleep(0.5)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(2)  # Reading the maps more often takes time from the command.
 
     with subprocess.Popen([sys.executable, "-m", "tokguard", *map(str, line)], stdout=subprocess.DEVNULL) as process:
         taken = seconds(wait)
@@ -104,12 +104,17 @@ def chat_file(corpus, size):
     return path
 
 
+def trl_prepares(corpus, file, workers):
+    rows = load_dataset("json", data_files=str(file), split="train", cache_dir=f"loaded-{workers}")
+    return seconds(partial(SFTTrainer, **kit.sft(corpus.tokenizer(), rows, dataset_num_proc=workers)))
+
+
 def preflight(corpus):
     """`tokguard check --data` against TRL's preparation on one core, and `clean` against `check`"""
     size, model = 2 * corpus.size, corpus.tokenizer_folder()
     file, small_file = chat_file(corpus, size), chat_file(corpus, size // 10)
-    rows = load_dataset("json", data_files=str(file), split="train", cache_dir="loaded")
-    bare = seconds(partial(SFTTrainer, **kit.sft(corpus.tokenizer(), rows)))
+    bare, on_two = (trl_prepares(corpus, file, workers) for workers in (None, 2))
+    show("the floor: TRL itself with two workers", on_two / bare, "x", f"{on_two:.0f} s against {bare:.0f} s")
     (checking, memory), (few, little) = (command("check", model, "--data", name) for name in (file, small_file))
     show(f"check, {size:,} chats", checking / bare, "x", f"{checking:.0f} s against {bare:.0f} s", most=0.65)
     show(f"  against {size // 10:,} chats", checking / few, "x", f"{few:.0f} s", most=10)

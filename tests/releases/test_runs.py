@@ -182,7 +182,8 @@ def test_each_task_works_from_its_release_on_and_is_skipped_before(family):
         rows = kit.dataset(
             runs.whole_chats, swap={4: runs.whole_chats(4) | {"rejected": runs.whole_chats(4)["chosen"]}}
         )
-        report = runs.judged(family, chatty(), rows, train=True)
+        # An older RewardTrainer does not tell the model its pad token, without which it takes no larger batch.
+        report = runs.judged(family, chatty(), rows, train=True, per_device_train_batch_size=2 if known else 1)
         assert [found.rows for found in report.findings if found.rule == "pair-identical"] == [(4,)] * known
         assert (kit.alarms(report) - {"pair-identical"}, report.complete) == (set(), known)
         assert known or "an older way" in dict(report.skipped)["pair-identical"]
