@@ -172,6 +172,8 @@ SINCE = {"dpo": (0, 29), "reward": (0, 29), "kto": (1, 8), "grpo": (0, 19), "rlo
 def test_each_task_works_from_its_release_on_and_is_skipped_before(family):
     known = kit.release("trl") >= SINCE[family]
     assert families.is_known(family) == known
+    if kit.release("trl") == (1, 15) and family != "reward":
+        pytest.skip("the loss of this TRL needs Triton")
     if family in families.ONLINE and known:
         rows = kit.dataset(runs.asking)
         runs.assert_quiet(family, chatty(), rows, reward_funcs=runs.in_content, train=True)
@@ -183,7 +185,8 @@ def test_each_task_works_from_its_release_on_and_is_skipped_before(family):
             runs.whole_chats, swap={4: runs.whole_chats(4) | {"rejected": runs.whole_chats(4)["chosen"]}}
         )
         # An older RewardTrainer does not tell the model its pad token, without which it takes no larger batch.
-        report = runs.judged(family, chatty(), rows, train=True, per_device_train_batch_size=2 if known else 1)
+        size = 1 if family == "reward" and not known else 2
+        report = runs.judged(family, chatty(), rows, train=True, per_device_train_batch_size=size)
         assert [found.rows for found in report.findings if found.rule == "pair-identical"] == [(4,)] * known
         assert (kit.alarms(report) - {"pair-identical"}, report.complete) == (set(), known)
         assert known or "an older way" in dict(report.skipped)["pair-identical"]
