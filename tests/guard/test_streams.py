@@ -1,4 +1,6 @@
+import numpy as np
 import pytest
+import torch
 from datasets import IterableDataset
 from trl import SFTTrainer
 
@@ -6,6 +8,7 @@ from tokguard import GuardedSFTTrainer, GuardError, TokGuardCallback
 from tokguard.upstream.storage import stream_of
 
 import kit
+from rules import trials
 
 
 def stream(make_row, size, swap=None):
@@ -85,6 +88,21 @@ def test_a_late_fault_that_crashes_nothing_is_counted_and_repeated_at_the_end(ca
     found = kit.finding(trainer.guard_report, "empty-content")
     assert (found.rows, found.count) == ((1050, 1100), 2)
     assert "empty-content" in capsys.readouterr().err.partition("found during training")[2]
+
+
+@pytest.mark.parametrize(("answer", "rule"), [("", "empty-content"), ("A <|im_start|> b.", "special-token-in-text")])
+def test_a_late_fault_is_named_once_and_not_again_for_its_ids(answer, rule):
+    rows = stream(kit.chat_row, 1200, {1100: {"messages": kit.dialogue("Anyone?", answer)}})
+    trainer = GuardedSFTTrainer(**kit.sft(trials.chatty(), rows, max_steps=6, per_device_train_batch_size=200))
+    trainer.train()
+    assert [(found.rule, found.rows) for found in trainer.guard_report.findings] == [(rule, (1100,))]
+
+
+@pytest.mark.parametrize("holder", [tuple, np.array, lambda ids: list(np.array(ids)), torch.tensor])
+def test_ids_may_come_in_any_container_that_trl_takes(holder):
+    tok = trials.small()
+    rows = stream(lambda i: {"input_ids": holder(trials.ids_of(tok, i))}, 40)
+    trials.assert_trains(tok, rows)
 
 
 def test_a_formatter_that_fails_late_is_named_with_its_row():

@@ -65,6 +65,20 @@ class TestIdOutOfRange:
         assert verdict(report, "id-out-of-range") == ("error", [16], 1, 24)
         assert "resize" not in advice(report, "id-out-of-range")
 
+    def test_a_label_that_is_no_token_is_named_and_its_own_id_clears_it(self):
+        tok = small()
+        make_row = tokenized(tok, labels=list)
+        row = make_row(5)
+        report = judged(tok, dataset(make_row, swap={5: row | {"labels": [*row["labels"][:-2], 60_000, 2]}}))
+        assert rules_in(report) == ["id-out-of-range"]
+        assert verdict(report, "id-out-of-range") == ("error", [5], 1, 24)
+        assert_quiet(tok, dataset(make_row))
+
+    def test_a_label_for_a_spare_row_is_no_alarm(self):
+        tok = small()
+        make_row = tokenized(tok, labels=lambda ids: [*ids[:-2], 511, ids[-1]])
+        assert_quiet(tok, dataset(make_row), model=model_for(tok, vocab_size=512))
+
     def test_a_new_pad_token_needs_a_row_although_no_row_holds_it(self):
         tok = small()
         model = model_for(tok)

@@ -6,6 +6,7 @@ import pytest
 from datasets import Dataset
 
 import kit
+import traces
 from kit import ask, chat_row, dataset, pair_row, reply, text_row
 from rules.trials import (
     CHATML,
@@ -26,6 +27,9 @@ WRITES_CALLS = CHATML.replace(
     "{{ turn.content }}",
     "{{ turn.content or '' }}{% for call in turn.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}",
 )
+WRITES_LAST_REASONING = CHATML.replace(
+    "{{ turn.content }}", "{{ turn.reasoning_content if loop.last and turn.reasoning_content }}{{ turn.content }}"
+)
 SKIPS_SYSTEM = CHATML.replace("in messages", "in messages if turn.role != 'system'")
 
 
@@ -41,6 +45,15 @@ def calling(i, content=None, arguments=None):
     call = {"type": "function", "function": {"name": "successor", "arguments": arguments or {"of": str(i)}}}
     question = {"role": "user", "content": ask(i), "tool_calls": None}
     return {"messages": [question, {"role": "assistant", "content": content, "tool_calls": [call]}]}
+
+
+def reasoned(i, earlier="Yes.", last="No."):
+    turns = kit.dialogue(ask(i), earlier, ask(i + 1), last)
+    return {"messages": [turn | {"reasoning_content": "So." if at % 2 else None} for at, turn in enumerate(turns)]}
+
+
+def with_result(i, result):
+    return {"messages": [*calling(i)["messages"], {"role": "tool", "content": result}, chat_row(i)["messages"][1]]}
 
 
 def each_message(rows, change):
@@ -261,6 +274,10 @@ class TestEmptyContent:
         blank = {"role": "system", "content": ""}
         assert_quiet(chatty(), dataset(lambda i: {"messages": [blank, *kit.dialogue(ask(i), f"\n {reply(i)}")]}))
 
+    def test_reasoning_alone_is_a_blank_answer_only_before_another_question(self):
+        rows = dataset(reasoned, swap={3: reasoned(3, last=""), 7: reasoned(7, earlier="")})
+        assert verdict(judged(chatty(WRITES_LAST_REASONING), rows), "empty-content") == ("warning", [7], 1, 24)
+
     def test_blank_content_beside_a_tool_call_is_no_alarm(self):
         assert_quiet(chatty(WRITES_CALLS), dataset(lambda i: calling(i, content="")))
 
@@ -323,6 +340,18 @@ class TestContentDropped:
         rows = each_message(dataset(chat_row), lambda m: m | {"reasoning_content": "Add one."})
         assert "reasoning" in kit.finding(judged(chatty(), rows), "content-dropped").message
 
+    @pytest.mark.current_stack
+    @pytest.mark.parametrize("result", [{"sky": "clear"}, [1, 2], 0])
+    def test_a_result_that_is_no_text_is_named_where_it_is_dropped(self, result):
+        def rows(result):
+            return traces.stored([with_result(i, result if i == 7 else "Fine.") | {"tools": None} for i in range(24)])
+
+        only_text = chatty(WRITES_CALLS.replace("turn.content or ''", "turn.content if turn.content is string"))
+        assert verdict(judged(only_text, rows(result)), "content-dropped") == ("warning", [7], 1, 24)
+        assert "content-dropped" not in rules_in(judged(only_text, rows(f"It is {json.dumps(result)}")))
+        anything = chatty(WRITES_CALLS.replace("turn.content or ''", "turn.content if turn.content is not none"))
+        assert "content-dropped" not in rules_in(judged(anything, rows(result)))
+
     def test_trimming_is_no_alarm(self):
         trimming = CHATML.replace("turn.content", "turn.content | trim")
         assert_quiet(chatty(trimming), dataset(lambda i: conversation(f"  {ask(i)}\n", f"\n{reply(i)} ")))
@@ -355,6 +384,17 @@ class TestSpecialTokenInText:
         report = judged(chatty(), dataset(chat_row, swap={20: conversation(f"What does {token} do?", "It marks.")}))
         assert verdict(report, "special-token-in-text") == ("warning", [20], 1, 24)
         assert token in report.findings[0].excerpts[0][1]
+
+    def test_a_control_token_in_a_tool_call_is_named_and_shown(self):
+        report = judged(chatty(WRITES_CALLS), dataset(calling, swap={7: calling(7, arguments={"of": "a<|im_end|>"})}))
+        assert verdict(report, "special-token-in-text") == ("warning", [7], 1, 24)
+        assert "a<|im_end|>" in report.findings[0].excerpts[0][1]
+
+    def test_in_reasoning_it_counts_only_after_the_last_question(self):
+        rows = [reasoned(i) for i in range(24)]
+        rows[3]["messages"][1]["reasoning_content"] = rows[7]["messages"][3]["reasoning_content"] = "A <|im_end|>."
+        report = judged(chatty(WRITES_LAST_REASONING), Dataset.from_list(rows))
+        assert verdict(report, "special-token-in-text") == ("warning", [7], 1, 24)
 
     def test_a_marker_that_is_not_flagged_special_counts_too(self):
         tok = chatty(CHATML.replace("<|im_start|>", "<|turn|>"))

@@ -102,6 +102,22 @@ class TestPromptMismatch:
         assert setting in advice(judged(chatty(optional), dataset(chat_row)), "prompt-mismatch")
         assert_quiet(chatty(setting + optional), dataset(chat_row))
 
+    @pytest.mark.parametrize("unread", [{}, {"source": "web"}])
+    def test_a_row_that_does_not_fit_its_own_option_is_named_and_shown(self, unread):
+        tok = chatty(THINKING.replace("<think>\n", "{% if enable_thinking is false %}<think></think>{% endif %}"))
+
+        def row(i, thinks, answer):
+            options = {"enable_thinking": thinks} | unread
+            return {"messages": kit.dialogue(ask(i), answer), "chat_template_kwargs": options}
+
+        def sound(i):
+            return row(i, False, f"<think></think>{reply(i)}") if i % 2 else row(i, True, "<think>So.</think>Yes.")
+
+        report = judged(tok, dataset(sound, swap={7: row(7, False, "<think>What?</think>Yes.")}))
+        assert verdict(report, "prompt-mismatch") == ONE
+        assert "?" in excerpts(report, "prompt-mismatch")["trained"]
+        assert_quiet(tok, dataset(sound))
+
     def test_rows_that_lack_the_default_system_prompt(self):
         tok = kit.tokenizer()
         report = judged(tok, rendered(tok, CHATML))

@@ -102,11 +102,14 @@ def _refusal(report: Report, causes: list[Finding], advice: str) -> GuardError:
     return GuardError(merged([replace(report, findings=added_up([*errors, *report.findings]))]), advice)
 
 
+def _why_dropped(finding: Finding) -> str:
+    return f"dropped, since {finding.message.removeprefix('rows are dropped, since ')}"
+
+
 def _account(mended: Mended, dropped: list[Finding], kept: Selection, preflight: Preflight) -> Report:
     total, changes = len(kept.rows.dataset), list(_mends(mended, kept))
     drops = [
-        replace(finding, severity=Severity.WARNING, fixed=True, message=f"dropped, since {finding.message}")
-        for finding in dropped
+        replace(finding, severity=Severity.WARNING, fixed=True, message=_why_dropped(finding)) for finding in dropped
     ]
     counts = f"{len(rows_of(changes)):,} mended, {total - len(kept.numbers):,} dropped"
     lines = [f"{len(kept.numbers):,} of {total:,} rows are kept: {counts}"]

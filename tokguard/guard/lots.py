@@ -13,6 +13,8 @@ class RawLot:
     rows: dict[int, Row] = field(default_factory=dict)
     texts: dict[int, Row] = field(default_factory=dict)
     """What a watched formatter made of them."""
+    at_fault: list[int] = field(default_factory=list)
+    """Known once the lot is judged."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -23,6 +25,8 @@ class BatchLot:
     rows: dict[int, Row] = field(default_factory=dict)
     batches: list[SeenBatch] = field(default_factory=list)
     dropped: list[int] = field(default_factory=list)
+    at_fault: list[int] = field(default_factory=list)
+    """Those whose raw row has been named."""
     numbered: bool = True
     """The positions are those of the user's own rows."""
 

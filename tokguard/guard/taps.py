@@ -269,11 +269,7 @@ def _tokens(row: Any) -> Row:
         return {}
     if "input_ids" not in row:  # It is the collator that tokenizes.
         return {name: copied(value) for name, value in row.items() if type(value) in _SMALL}
-    return {name: _own_list(row[name]) for name in TOKEN_COLUMNS if name in row}
-
-
-def _own_list(values: Any) -> Any:
-    return copied(list(values) if isinstance(values, tuple) else plain(values))
+    return {name: copied(plain(row[name])) for name in TOKEN_COLUMNS if name in row}
 
 
 def _columns(batch: Any) -> dict[str, Any]:

@@ -136,6 +136,7 @@ class Watch:
             if reader.raw and (at_end or len(reader.raw) >= self._size(self._raw)):
                 lot, reader.raw, judged = reader.raw, RawLot(), True
                 self._raw.add(self._judge_raw(lot).findings, len(lot), place=self._place(number), again=self._again)
+                reader.prepared.at_fault += lot.at_fault
             if reader.prepared and (at_end or len(reader.prepared) >= self._size(self._prepared)):
                 rows, reader.prepared, judged = reader.prepared, BatchLot(), True
                 found = self._judge_prepared(rows).findings
@@ -227,18 +228,19 @@ class Watch:
         with shielded(self._trouble, *rules_on(RowScan)):
             if known is None:
                 return judge_raw(Split(self._where), HeldRows(lot.rows), setting)
-            report = self._judge(scan_rows(HeldRows(lot.rows), known.inspector, setting.formatter), where=self._where)
+            scan = scan_rows(HeldRows(lot.rows), known.inspector, setting.formatter)
+            report, lot.at_fault = self._judge(scan, where=self._where), scan.at_fault.tolist()
         return report
 
     def _preparation(self, lot: BatchLot, rows: HeldRows) -> Preparation:
         assert self._task.preparation is not None
         start, host = self._task.preparation(rows, self._args, self._collator, self._where is None), self._judge.host
         follows = self._taps.in_order and lot.numbered
-        dropped = np.array(lot.dropped if follows else [], dtype=np.int64)
+        dropped, at_fault = (np.array(at if follows else [], dtype=np.int64) for at in (lot.dropped, lot.at_fault))
         collation = replace(start.collation, seen=lot.batches)
         numbered = lot.numbered and (start.numbered or not start.packed)
         found = replace(start, collation=collation, numbered=numbered, pieces=start.pieces or self._pieces)
-        found = replace(found, dropped=dropped, sees_dropped=follows)
+        found = replace(found, dropped=dropped, at_fault=at_fault, sees_dropped=follows)
         return host.prepared(found) if host.prepared else found
 
     def _judge_prepared(self, lot: BatchLot) -> Report:

@@ -96,7 +96,7 @@ def _without_room(sequences: SequenceScan, positions: int, generated: int) -> It
 
 @rule("id-out-of-range")
 def id_out_of_range(data: RowsAndEmbedding) -> Iterator[Problem]:
-    """An id in a row, or a special token's id, has no embedding row.
+    """An id or a label in a row, or a special token's id, has no embedding row.
 
     The run dies at the first such row, on a GPU with a bare device-side assert. A pad token without a row makes the
     checkpoint unloadable. Spare embedding rows are normal.
@@ -113,6 +113,9 @@ def id_out_of_range(data: RowsAndEmbedding) -> Iterator[Problem]:
         yield Problem(
             f"a target lies outside the output layer's {data.embedding.outputs:,} rows", rows=rows, help=_RESIZE
         )
+    elif rows := data.mislabelled:
+        advice = "make each label its own token's id, or -100"
+        yield Problem(f"a label lies outside the output layer's {data.embedding.outputs:,} rows", advice, rows)
 
 
 @also(id_out_of_range)

@@ -149,8 +149,9 @@ def kept_batch_dimension(data: RowsAndEmbedding) -> Iterator[Problem]:
 def empty_content(scan: RowScan) -> Iterator[Problem]:
     """A text or an answer is blank, or a conversation has no assistant turn.
 
-    Blank answers teach the model to stop at once. Blank content beside tool calls or reasoning is normal. A row
-    that was rendered or formatted, and ends with the header of its answer, is a warning.
+    Blank answers teach the model to stop at once. Blank content beside tool calls is normal, and so it is beside
+    reasoning that no question follows. A row that was rendered or formatted, and ends with the header of its answer,
+    is a warning. With `assistant_only_loss`, one conversation without an assistant turn is an error: TRL fails on it.
     """
     for fault, rows in scan.having("empty"):
         at_most = Severity.WARNING if fault.may_be_meant else Severity.ERROR
@@ -179,7 +180,7 @@ def content_dropped(scan: RowScan) -> Iterator[Problem]:
 
 @rule("special-token-in-text", Scale.WARNING)
 def special_token_in_text(scan: RowScan) -> Iterator[Problem]:
-    """A message's content holds a control token.
+    """A message holds a control token: in its content, a tool call or its reasoning.
 
     The tokenizer reads it as the real token, so the model sees a turn end or begin in the middle of a message.
     Pre-rendered text holds such tokens by design. So do messages with reasoning, tool or image tags, tokens that you

@@ -77,6 +77,13 @@ class RowsAndEmbedding:
             self.sequences.rows_with(lambda ids: np.isin(ids, lacking)) if len(lacking) else NO_ROWS
         )
 
+    @cached_property
+    def mislabelled(self) -> RowSet:
+        """Rows with sound ids, and a label that neither the tokenizer nor the output layer has."""
+        if self.sequences.measures.highest_label < self.embedding.outputs:
+            return self.sequences.row_set(NO_ROWS)
+        return self.sequences.marked("labels-unknown")
+
     @property
     def with_batch_dimension(self) -> RowSet:
         """Rows of the shape (1, tokens), if the collator leaves them so or fails on them."""

@@ -65,6 +65,9 @@ class Inspector:
                 sign += tuple(sorted(set(hits) - self._controls.keys()))
             signs.append(sign)
         keys = set().union(*messages)
+        if not keys.isdisjoint(BESIDE_CONTENT):
+            hits = self._watched.findall("\0".join(texts_beside_content(messages)))
+            faults |= {self._controls[hit] for hit in hits if hit in self._controls}
         if row.get("tools") or not keys.isdisjoint(CALL_KEYS):
             faults.update(call_faults(messages, row.get("tools"), nulls_stay=self.nulls_stay))
         if not keys.isdisjoint(WEIGHT_KEYS) and any(map(is_unwanted, messages)):
@@ -180,8 +183,9 @@ class Inspector:
         roles = meant[-len(taught) :]
         if "assistant" not in roles and None not in roles:
             yield _UNANSWERED
-        for role, message in zip(roles, taught, strict=True):
-            if role != "assistant" or any(map(message.get, BESIDE_CONTENT)):
+        for role, message, following in zip(roles, taught, [*roles[1:], None], strict=True):
+            # Templates drop the reasoning before a later question, which leaves nothing of such an answer.
+            if role != "assistant" or any(map(message.get, CALL_KEYS if following == "user" else BESIDE_CONTENT)):
                 continue
             if not any(map(str.strip, texts(message.get("content")))):
                 yield Fault("empty", "an answer is blank")
@@ -210,6 +214,15 @@ def texts(content: Any) -> list[str]:
     parts = content if isinstance(content, list) else [content]
     found = (part.get("text") if isinstance(part, dict) else part for part in parts)
     return [text for text in found if isinstance(text, str)]
+
+
+def texts_beside_content(messages: list[Message]) -> Iterator[str]:
+    """Tool calls, and the reasoning after the last question, which is what templates keep."""
+    keys: tuple[str, ...] = BESIDE_CONTENT
+    for message in reversed(messages):
+        if meant_role(message["role"]) == "user":
+            keys = CALL_KEYS
+        yield from map(str, filter(None, map(message.get, keys)))
 
 
 def _folded(value: Any) -> Any:

@@ -87,6 +87,7 @@ class _Rendering:
         mangled = list(self._mangled())
         yield from mangled
         yield from self._tools()
+        yield from self._results()
         answers = [i for i, message in enumerate(self.messages) if meant_role(message["role"]) == "assistant"]
         tagged = [self._tagged(m, i, taught=answered and [i] == answers[-1:]) for i, m in enumerate(self.messages)]
         text = _squeezed(self.attempt(tagged) or "")
@@ -109,6 +110,15 @@ class _Rendering:
         if _Rendering(self.template, self.messages, self.row | {"tools": None}, self.stored).text == self.text:
             fix = _ANOTHER_TEMPLATE.format("`tools`") + ", or describe them in the system prompt"
             yield Fault("unused", "the chat template has no place for the tools' schemas", fix), clipped(names)
+
+    def _results(self) -> Iterator[tuple[Fault, str]]:
+        """Templates pick their own keys out of a result that is no text, so it is enough that it shows at all."""
+        for at, message in enumerate(self.messages):
+            if meant_role(message["role"]) == "tool" and _is_data(message.get("content")):
+                emptied = [*self.messages[:at], message | {"content": ""}, *self.messages[at + 1 :]]
+                if self.attempt(emptied) == self.text:
+                    what = "the chat template drops tool results that are not text"
+                    yield Fault("dropped", what, "store them as text (json.dumps)"), clipped(message["content"])
 
     def _roles(self) -> Iterator[tuple[Fault, str]]:
         source = self.template.text
@@ -232,6 +242,13 @@ def _role_fault(role: str) -> Fault:
             mendable=True,
         )
     return Fault("role", "the chat template does not know a role", "rename it to system, user, assistant or tool")
+
+
+def _is_data(content: Any) -> bool:
+    """Neither text nor content parts."""
+    if isinstance(content, list):
+        return bool(content) and not any(isinstance(part, dict) and "type" in part for part in content)
+    return content not in (None, {}) and not isinstance(content, str)
 
 
 def _squeezed(text: str) -> str:

@@ -18,7 +18,7 @@ from tokguard.evidence.rows.fast_scan import sift
 from tokguard.evidence.rows.fault import Fault
 from tokguard.evidence.rows.formatting import Formatting
 from tokguard.evidence.rows.images import Images
-from tokguard.evidence.rows.inspection import UNWANTED, Inspector, texts
+from tokguard.evidence.rows.inspection import UNWANTED, Inspector, texts, texts_beside_content
 from tokguard.evidence.rows.left_out import columns_left_out
 from tokguard.evidence.rows.ranks import ALONE, Part, Ranks
 from tokguard.evidence.rows.rendering import render_faults
@@ -125,8 +125,9 @@ class RowScan:
         if fault.kind == "unused":
             return clipped(row, 160)
         if fault.kind in ("marker", "special"):
-            said = (text for message in self.inspector.messages(row) for text in texts(message.get("content")))
-            text = next(text for text in said if fault.what in text)
+            messages = self.inspector.messages(row)
+            said = [text for message in messages for text in texts(message.get("content"))]
+            text = next(text for text in (*said, *texts_beside_content(messages)) if fault.what in text)
             return clipped(text[max(text.index(fault.what) - 40, 0) :])
         whole = clipped(row, 160)
         if whole.endswith("...") and self.columns.kind == "conversation":

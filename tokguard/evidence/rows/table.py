@@ -183,7 +183,14 @@ def image_column(columns: Iterable[str]) -> str | None:
 
 
 def plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
+    """Numbers come as a list of Python's own, whether an array, a tuple or a list of scalars held them."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if type(value) is tuple and value and type(value[0]) is int:
+        return list(value)
+    if type(value) in (list, tuple) and value and getattr(value[0], "ndim", None) == 0:
+        return list(map(plain, value))
+    return value
 
 
 def copied(value: Any) -> Any:

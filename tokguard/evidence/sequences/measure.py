@@ -52,11 +52,14 @@ class Measures:
     examples: dict[str, Example] = field(default_factory=dict)
     lowest: int = 0
     highest: int = 0
+    highest_label: int = 0
+    """Of the labels that differ from their ids."""
 
     @classmethod
     def merged(cls, parts: Sequence[Measures]) -> Measures:
         whole = cls(RowsByKey(part.marks for part in parts))
         whole.lowest, whole.highest = min(part.lowest for part in parts), max(part.highest for part in parts)
+        whole.highest_label = max(part.highest_label for part in parts)
         for part in parts:
             whole.sums.update(part.sums)
             whole.stops.update(part.stops)
@@ -185,6 +188,9 @@ class _Batch(Windows):
             measures.marks.add("labels-differ", self.rows[shifted])
             measures.marks.add("labels-filled", self.rows[filled])
             misaligned = shifted | filled
+            unknown = differing & (labels >= len(self.special_ids.tokenizer))
+            measures.marks.add("labels-unknown", self.rows[(self._count(unknown, self.starts + 1) > 0) & ~filled])
+            measures.highest_label = max(measures.highest_label, int(labels[differing].max()))
         return trained, misaligned
 
     def _note_ids(self, measures: Measures, trained: Mask, special_ids: SpecialIds) -> Ints:

@@ -18,7 +18,7 @@ from tokguard.evidence.rows.table import HeldRows, Positions, Rows, in_a_batch_o
 from tokguard.evidence.sequences.batches import Collated
 from tokguard.evidence.sequences.collation import CollatorFailure
 from tokguard.evidence.sequences.excerpts import excerpt
-from tokguard.evidence.sequences.measure import TOKEN_COLUMNS, Measures, measure
+from tokguard.evidence.sequences.measure import TOKEN_COLUMNS, Example, Measures, measure
 from tokguard.evidence.sequences.preparation import Preparation
 from tokguard.evidence.sequences.windows import IGNORED, Windows, values_of
 from tokguard.evidence.turns.reader import TurnReader
@@ -29,7 +29,7 @@ OUT_OF_SIGHT = "the rows were prepared out of the guard's sight"
 # What a collator can cause or cure.
 _LABEL_MARKS = (
     *("no-targets", "no-stop", "padding-trained", "double-bos", "double-eos", "no-bos"),
-    *("labels-uneven", "labels-differ", "labels-filled", "mask-ignored", "masked"),
+    *("labels-uneven", "labels-differ", "labels-filled", "labels-unknown", "mask-ignored", "masked"),
     *("attention-hidden", "first-masked", "stop-masked", "swapped"),
     *("starts-in-prompt", "ends-in-prompt", "result-taught"),
 )
@@ -168,6 +168,13 @@ class SequenceScan:
         return RowSet(
             found, len(sampled), chosen.excerpts, chosen.numbered, (note,) if len(sampled) < self.rows.total else ()
         )
+
+    def examples_in(self, position: int) -> Mapping[str, Example]:
+        """The marks of one row before the collator."""
+        if "input_ids" not in self._columns:
+            return {}
+        batches = self.rows.batches(self._columns, only=np.array([position]))
+        return measure(batches, self.reader, self.preparation.cut, self.preparation.masks).examples
 
     def row_set(self, positions: Positions, show: str | None = None) -> RowSet:
         excerpts = tuple(excerpt(self.preparation, self.special_ids, int(at), show) for at in positions[:1] if show)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -187,7 +187,7 @@ class Served:
                 # In a block, the last answer may be an earlier one of its conversation.
                 if sequences.in_pieces and len(found.rows) < 0.8 * len(self._marks("asked")):
                     continue
-                example = self._example(mark)
+                example = self._example_among(mark, found.rows)
                 served, trained = (self.special_ids.text(ids) for ids in (example.served, example.ids[example.at :]))
                 kind = found.kind
                 if not option and "think" in served and "think" not in trained:
@@ -202,13 +202,21 @@ class Served:
             return
         for at, (option, _) in enumerate(grammar.askings[0].optional):
             mark = f"unlike-option-{at}"
-            others = [
-                position
-                for position, row in raw.rows.each([column], np.unique(self._marks(mark)))
-                if {key: value for key, value in (row[column] or {}).items() if value is not None} != dict([option])
-            ]
+            rows = raw.rows.each([column], np.unique(self._marks(mark)))
+            others = [position for position, row in rows if self._read_by_the_template(row[column]) != dict([option])]
             for found in self._mismatch(mark, "declared", np.array(others, dtype=np.int64)):
-                yield replace(found, option=option)
+                example = self._example_among(mark, found.rows)
+                if self._merges(example):
+                    yield replace(found, kind="merged", served=self.special_ids.text(example.served))
+                else:
+                    yield replace(found, option=option)
+
+    def _read_by_the_template(self, options: dict[str, Any] | None) -> dict[str, Any]:
+        return {key: value for key, value in (options or {}).items() if value is not None and key in self._names}
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return set(re.findall(r"\w+", self.special_ids.template.text))
 
     def _merges(self, example: Example) -> bool:
         """The row has the text of the prompt, and its last token goes on into the answer."""
@@ -225,7 +233,7 @@ class Served:
 
     def _mismatch(self, mark: str, kind: Parting, without: Positions = NO_ROWS) -> Iterator[Mismatch]:
         if rows := self.sequences.marked(mark, without=without):
-            yield Mismatch(rows, both_sides(self.special_ids, self._example(mark)), kind)
+            yield Mismatch(rows, both_sides(self.special_ids, self._example_among(mark, rows)), kind)
 
     def _cut_before(self, mark: str) -> Positions:
         """Rows that a length limit has cut short of what this mark misses."""
@@ -251,6 +259,13 @@ class Served:
 
     def _example(self, mark: str) -> Example:
         return self.sequences.at_the_loss.examples.get(mark) or self.sequences.measures.examples[mark]
+
+    def _example_among(self, mark: str, rows: RowSet) -> Example:
+        """The first row with the mark may be one that is excused."""
+        example = self._example(mark)
+        if example.position in rows.positions:
+            return example
+        return self.sequences.examples_in(int(rows.positions.min())).get(mark, example)
 
     def _marks(self, mark: str) -> Positions:
         return self.sequences.measures.marks[mark]
