@@ -29,6 +29,8 @@ from tokguard.evidence.tokenizer.template import Message
 from tokguard.text import clipped, is_plain_name
 
 RENDERED_SAMPLE = 16
+_DECODED_AT_ONCE = 16
+"""More rows would outlive the young generations of the garbage collector, and set off full collections."""
 
 
 @dataclass
@@ -206,7 +208,9 @@ def _inspect(rows: Rows, inspector: Inspector, part: Part, ranks: Ranks) -> _Fou
     verdicts: dict[int, tuple[set[Fault], Shape | None]] = {}
     for batch, positions in batches:
         suspect, hashes = sift(batch, inspector)
-        if len(chosen := np.flatnonzero(suspect)):
+        suspects = np.flatnonzero(suspect)
+        for start in range(0, len(suspects), _DECODED_AT_ONCE):
+            chosen = suspects[start : start + _DECODED_AT_ONCE]
             for position, row in zip(positions[chosen].tolist(), rows_at(batch, positions, chosen), strict=True):
                 record(inspect(row), position)
         for value in () if hashes is None else np.unique(hashes[~suspect]):
