@@ -52,7 +52,6 @@ def test_the_readmes_snippets_run_in_their_order(cli, capsys):
     assert "error[bad-row]" in printed.out
     assert "tokguard: no problems in all 9 rows" in printed.err
     commands = [shlex.split(line, comments=True) for block in snippets(README, "sh") for line in block.splitlines()]
-    commands.remove(["pip", "install", "."])  # test_install.py does that.
     for command in commands:
         if command[0] == "make":  # These very tests, and the demo that test_examples.py runs.
             subprocess.run([*command, "--dry-run"], cwd=kit.ROOT, check=True, capture_output=True)
