@@ -8,6 +8,7 @@ from datasets import Dataset
 import kit
 import traces
 from kit import ask, chat_row, dataset, pair_row, reply, text_row
+from rules.chats import FAMILIES
 from rules.trials import (
     CHATML,
     FILLER,
@@ -278,6 +279,14 @@ class TestEmptyContent:
         rows = dataset(reasoned, swap={3: reasoned(3, last=""), 7: reasoned(7, earlier="")})
         assert verdict(judged(chatty(WRITES_LAST_REASONING), rows), "empty-content") == ("warning", [7], 1, 24)
 
+    @pytest.mark.parametrize("family", FAMILIES)
+    def test_filling_in_the_earlier_answer_clears_it(self, family):
+        def found(**answers):
+            return rules_in(judged(FAMILIES[family](), dataset(reasoned, swap={7: reasoned(7, **answers)})))
+
+        assert "empty-content" in found(earlier="")
+        assert "empty-content" not in [*found(earlier="Yes."), *found(last="")]
+
     def test_blank_content_beside_a_tool_call_is_no_alarm(self):
         assert_quiet(chatty(WRITES_CALLS), dataset(lambda i: calling(i, content="")))
 
@@ -389,6 +398,17 @@ class TestSpecialTokenInText:
         report = judged(chatty(WRITES_CALLS), dataset(calling, swap={7: calling(7, arguments={"of": "a<|im_end|>"})}))
         assert verdict(report, "special-token-in-text") == ("warning", [7], 1, 24)
         assert "a<|im_end|>" in report.findings[0].excerpts[0][1]
+
+    @pytest.mark.parametrize("family", FAMILIES)
+    def test_removing_it_from_the_call_clears_it_and_a_lookalike_is_no_alarm(self, family):
+        tok = FAMILIES[family]()
+        tok.chat_template = WRITES_CALLS.replace("<|im_end|>", tok.eos_token)
+
+        def found(text):
+            return rules_in(judged(tok, dataset(calling, swap={7: calling(7, arguments={"of": text})})))
+
+        assert "special-token-in-text" in found(f"a{tok.eos_token}")
+        assert "special-token-in-text" not in [*found("a"), *found(f"a{tok.eos_token[:-1]}")]
 
     def test_in_reasoning_it_counts_only_after_the_last_question(self):
         rows = [reasoned(i) for i in range(24)]
